@@ -1,0 +1,69 @@
+"""An ImageNet-style input pipeline over JPEG files of noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .cache import cached_folder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.utils.data import DataLoader
+
+    from pytest_gpubench import GpuBench
+
+
+@dataclass(frozen=True)
+class Images:
+    classes: int
+    files_a_class: int
+    stored_px: int
+    crop_px: int
+
+
+IMAGES = {
+    "full": Images(classes=1000, files_a_class=2, stored_px=384, crop_px=224),
+    "tiny": Images(classes=10, files_a_class=4, stored_px=64, crop_px=36),
+}
+MOST_WORKERS = 8
+
+
+def jpeg_loader(gpubench: GpuBench) -> DataLoader[tuple[Tensor, Tensor]]:
+    import torch
+    from torch.utils.data import DataLoader, RandomSampler
+    from torchvision import datasets, transforms
+
+    images = IMAGES[gpubench.size]
+    name = f"jpeg-{images.classes}x{images.files_a_class}-{images.stored_px}px"
+    folder = cached_folder(name, lambda draft: write_jpegs(draft, images))
+    augment = [
+        transforms.RandomResizedCrop(images.crop_px),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    ]
+    dataset = datasets.ImageFolder(folder, transforms.Compose(augment))
+    return DataLoader(
+        dataset,
+        batch_size=gpubench.batch_size,
+        # An epoch as short as this data set would restart the workers every few steps.
+        sampler=RandomSampler(dataset, replacement=True, num_samples=gpubench.batch_size << 30),
+        # torch's thread count is this rank's share of the cores.
+        num_workers=min(torch.get_num_threads(), MOST_WORKERS),
+        pin_memory=gpubench.device.type != "cpu",
+    )
+
+
+def write_jpegs(folder: Path, images: Images) -> None:
+    import numpy as np
+    from PIL import Image
+
+    generator = np.random.default_rng(0)
+    for label in range(images.classes):
+        (folder / f"{label:04d}").mkdir()
+        for index in range(images.files_a_class):
+            shape = (images.stored_px, images.stored_px, 3)
+            pixels = generator.integers(256, size=shape, dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / f"{label:04d}" / f"{index}.jpg")

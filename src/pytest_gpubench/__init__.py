@@ -1,0 +1,22 @@
+"""GPU benchmarks as pytest tests.
+
+The names in `__all__` are public. Every module below this one is private.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_gpubench.measure.fixture import GpuBench
+
+__all__ = ["GpuBench"]
+
+
+def __getattr__(name: str) -> object:
+    # The fixture's class needs torch, which loading the plugin must not import.
+    if name == "GpuBench":
+        from pytest_gpubench.measure.fixture import GpuBench
+
+        return GpuBench
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,141 @@
+"""Turns a benchmark function into its cases."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytest
+
+from pytest_gpubench import internals
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.marker import AXES, Marker, axis_values, read_marker
+
+_DEFAULTS = {"precision": "fp32", "batch_size": 1, "gpus": 1}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The part of a run's settings that decides which cases exist. A rank is given the same."""
+
+    size: str
+    gpu_counts: tuple[int, ...]
+    batch_sizes: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    precision: str
+    batch_size: int
+    gpus: int
+    variant: str
+    """The id of the function's other parameters."""
+    weight: float
+    marker: Marker
+
+    def __repr__(self) -> str:
+        own = f"{self.precision}-bs{self.batch_size}-{self.gpus}gpu"
+        return f"{own}-{self.variant}" if self.variant else own
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    case = getattr(getattr(item, "callspec", None), "params", {}).get("gpubench")
+    return case if isinstance(case, Case) else None
+
+
+def parametrize(metafunc: pytest.Metafunc, sweep: Sweep) -> Generator[None, None, None]:
+    """Wrap `pytest_generate_tests`: let all others parametrize, then expand their calls."""
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        for name in internals.split_names(mark.args[0] if mark.args else mark.kwargs["argnames"]):
+            if name in AXES:
+                internals.require_fixture(metafunc, name)
+    with internals.parametrized_names(metafunc) as groups:
+        yield
+
+    marker = _marker_of(metafunc.definition)
+    given = {name for group in groups for name in group}
+    for axis in given.intersection(marker.axes):
+        raise UserError(f"{axis} is given twice, by the marker and by a parametrization; keep one")
+    internals.require_fixture(metafunc, "gpubench")
+    ours = ["gpubench", *(a for a in AXES if a in metafunc.fixturenames and a not in given)]
+    metafunc.parametrize(
+        ours, [[None] * len(ours)], indirect=["gpubench"], ids=[pytest.HIDDEN_PARAM]
+    )
+
+    cases: dict[tuple[object, ...], tuple[Case, internals.Call]] = {}
+    for call in internals.planned_calls(metafunc):
+        if any(_is_unset(call.params[name]) for name in given):
+            raise UserError("a parametrization has an empty list of values, so nothing would run")
+        others = {name: call.params[name] for name in given if name not in AXES}
+        axes = {**_DEFAULTS, **marker.axes, **{a: call.params[a] for a in AXES if a in given}}
+        variant = _variant(call, groups)
+        for case in _expand(marker, axes, others, variant, sweep):
+            key = (repr(case), *(_identity(others[name]) for name in sorted(others)))
+            if key in cases:
+                first, first_call = cases[key]
+                # The marks of a case that names its count win over those of "all".
+                kept = first_call if first_call.params.get("gpus") != "all" else call
+                cases[key] = replace(first, weight=first.weight + case.weight), kept
+            else:
+                cases[key] = case, call
+    internals.replace_calls(metafunc, list(_calls(list(cases.values()))))
+
+
+def _marker_of(node: pytest.Item) -> Marker:
+    """A function's marker adds to its class's and its module's, argument by argument."""
+    marks = list(node.iter_markers("gpubench"))[::-1]
+    args = tuple(arg for mark in marks for arg in mark.args)
+    return read_marker(args, {key: value for mark in marks for key, value in mark.kwargs.items()})
+
+
+def _expand(
+    marker: Marker, axes: Mapping[str, Any], others: Mapping[str, Any], variant: str, sweep: Sweep
+) -> Iterator[Case]:
+    for declared in itertools.product(*(axis_values(a, axes[a], sweep.size) for a in AXES)):
+        precision, batch_size, gpus = declared
+        weight = marker.weight_of({**dict(zip(AXES, declared, strict=True)), **others})
+        batch_sizes = sweep.batch_sizes or (batch_size,)
+        counts = sweep.gpu_counts if gpus == "all" else (gpus,)
+        share = weight / (len(batch_sizes) * len(counts))
+        for swept_batch, count in itertools.product(batch_sizes, counts):
+            yield Case(precision, swept_batch, count, variant, share, marker)
+
+
+def _calls(cases: list[tuple[Case, internals.Call]]) -> Iterator[internals.Call]:
+    taken = Counter(repr(case) for case, _ in cases)
+    seen: Counter[str] = Counter()
+    for case, call in cases:
+        name = repr(case)
+        seen[name] += 1
+        if taken[name] > 1:
+            case = replace(case, variant=f"{case.variant}_{seen[name] - 1}")
+        values = {axis: getattr(case, axis) for axis in AXES if axis in call.params}
+        yield replace(
+            call,
+            params={**call.params, **values, "gpubench": case},
+            ids=[repr(case)],
+            marks=[*call.marks, pytest.mark.gpubench.mark],
+        )
+
+
+def _variant(call: internals.Call, groups: list[tuple[str, ...]]) -> str:
+    """The call's id, less what pytest wrote for an axis: the case's own id states what ran."""
+    parts = list(call.ids)
+    if len(parts) == len(groups):
+        for index, group in enumerate(groups):
+            for axis in (name for name in group if name in AXES):
+                written = rf"(^|-)({re.escape(str(call.params[axis]))}|{axis}\d+)(?=-|$)"
+                parts[index] = re.sub(written, "", parts[index], count=1).removeprefix("-")
+    return "-".join(filter(None, parts))
+
+
+def _identity(value: object) -> object:
+    return (type(value), value) if isinstance(value, str | int | float) else id(value)
+
+
+def _is_unset(value: object) -> bool:
+    return type(value).__name__ == "NotSetType"

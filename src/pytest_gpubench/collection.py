@@ -1,0 +1,95 @@
+"""Collects cases in the pytest process, and refuses a run that cannot be right."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import replace
+
+import pytest
+
+from pytest_gpubench import cases, gpus_flag, options
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.plan import Plan, identity_of, make_plan
+from pytest_gpubench.report.terminal import header
+from pytest_gpubench.runner import Runner
+from pytest_gpubench.session import refuse
+
+
+class Collection:
+    """A plugin that is registered when the first benchmark is found."""
+
+    def __init__(self, config: pytest.Config, given: options.Options) -> None:
+        self._config, self._options = config, given
+        self._bad_markers: list[str] = []
+        self._bad_machine: str | None = None
+        try:
+            self._plan = make_plan(config, given)
+        except UserError as error:
+            # Go on collecting: the selection may turn out to hold no benchmark.
+            self._bad_machine = str(error)
+            self._plan = make_plan(config, replace(given, device="cpu", gpus=None))
+        self._runner = Runner(config, self._plan)
+        config.pluginmanager.register(self._runner, "gpubench-runner")
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+        try:
+            yield from cases.parametrize(metafunc, self._plan.sweep)
+        except UserError as error:
+            self._bad_markers.append(f"{metafunc.definition.nodeid}: {error}")
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if case := cases.case_of(item):
+            if reason := self._plan.reason_to_skip(case):
+                item.add_marker(pytest.mark.skip(reason=reason))
+        elif item.get_closest_marker("gpubench") and not self._bad_markers:
+            self._bad_markers.append(f"{item.nodeid}: a benchmark must be a plain pytest function")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        self._runner.positions = {item.nodeid: at for at, item in enumerate(items)}
+        yield
+        self._keep_precisions(items)
+        try:
+            self._check(items)
+        except UserError as error:
+            items.clear()
+            refuse(session, str(error))
+
+    def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
+        return header(self._plan.hardware, self._plan.settings) if _cases(items) else []
+
+    def _keep_precisions(self, items: list[pytest.Item]) -> None:
+        if wanted := self._options.precision:
+            dropped = {item for item, case in _cases(items) if case.precision not in wanted}
+            self._config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+            items[:] = [item for item in items if item not in dropped]
+
+    def _check(self, items: list[pytest.Item]) -> None:
+        if self._bad_markers:
+            raise UserError(self._bad_markers[0])
+        selected = _cases(items)
+        if self._bad_machine and (selected or not items):
+            raise UserError(self._bad_machine)
+        if not selected:
+            return
+        gpus_flag.check_unclaimed(self._config)
+        _check_identities(selected, self._plan)
+        if not any(self._config.getoption(name) for name in ("collectonly", "setuponly")):
+            options.check_junit_path(self._config)
+            if any(item.get_closest_marker("skip") is None for item, _ in selected):
+                self._runner.start()
+
+
+def _cases(items: list[pytest.Item]) -> list[tuple[pytest.Function, cases.Case]]:
+    functions = (item for item in items if isinstance(item, pytest.Function))
+    return [(item, case) for item in functions if (case := cases.case_of(item))]
+
+
+def _check_identities(selected: list[tuple[pytest.Function, cases.Case]], plan: Plan) -> None:
+    identities = Counter(identity_of(item, plan.sweep.size) for item, _ in selected)
+    identity, count = identities.most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{count} cases are {identity}; collect it once, or rename one's file")

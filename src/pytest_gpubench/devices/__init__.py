@@ -1,0 +1,1 @@
+"""Which devices exist, and who may use them."""

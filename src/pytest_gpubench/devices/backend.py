@@ -1,0 +1,80 @@
+"""What the plugin needs from a kind of device. Each vendor's file implements these Protocols."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pytest_gpubench.results.record import Device
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """One vendor's devices on this machine."""
+
+    visible: tuple[Device, ...]
+    """Those that the caller's mask allows, in its order."""
+    hidden: tuple[Device, ...] = ()
+    driver: str | None = None
+    mask: str | None = None
+    """The caller's mask, as `NAME=value`."""
+
+
+class Clock(Protocol):
+    """Marks points in a device's queue of work, without waiting for it."""
+
+    def mark(self) -> Any: ...
+
+    def has_passed(self, mark: Any) -> bool: ...
+
+    def wait(self, mark: Any) -> None: ...
+
+    def seconds(self, start: Any, end: Any) -> float: ...
+
+
+class Runtime(Clock, Protocol):
+    """One device, opened in a rank."""
+
+    device: torch.device
+    collective: str
+    """The back end of torch.distributed."""
+
+    def peak_bytes(self) -> int | None: ...
+
+    def held_bytes(self) -> int | None: ...
+
+
+class Backend(Protocol):
+    """Made with no arguments, in the pytest process and again in each rank."""
+
+    name: str
+
+    def discover(self, environ: Mapping[str, str]) -> Inventory | None:
+        """List the devices without starting one. None if the machine has none of this kind.
+
+        Raises UserError, with the cause, if they are there but cannot be used.
+        """
+
+    def environment(self, devices: Sequence[Device]) -> Mapping[str, str | None]:
+        """The variables that show a rank just these devices, in this order. None removes one."""
+
+    def probe(self) -> dict[str, str]:
+        """In a throw-away rank: raise UserError unless torch can use the devices; give versions."""
+
+    def open(self, index: int, device: Device) -> Runtime:
+        """In a rank: make its `index`-th device the current one, and check that it is `device`."""
+
+
+def path_of(backend: Backend) -> str:
+    return f"{type(backend).__module__}:{type(backend).__name__}"
+
+
+def load(path: str) -> Backend:
+    module, _, name = path.partition(":")
+    backend: Backend = getattr(importlib.import_module(module), name)()
+    return backend

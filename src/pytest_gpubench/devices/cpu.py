@@ -1,0 +1,68 @@
+"""CPU devices: real processes over gloo, as many as the run asks for."""
+
+from __future__ import annotations
+
+import resource
+import time
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from pytest_gpubench.devices.backend import Inventory, Runtime
+from pytest_gpubench.host import cpu_name
+from pytest_gpubench.results.record import Device
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, count: int = 1) -> None:
+        self._count = count
+
+    def discover(self, environ: Mapping[str, str]) -> Inventory:
+        name, indices = cpu_name(), range(self._count)
+        return Inventory(
+            tuple(Device(uuid=f"cpu-{i}", label=f"CPU {i}", name=name) for i in indices)
+        )
+
+    def environment(self, devices: Sequence[Device]) -> Mapping[str, str | None]:
+        # The machine may have GPUs, and this run has leased none.
+        return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": None}
+
+    def probe(self) -> dict[str, str]:
+        return {}
+
+    def open(self, index: int, device: Device) -> Runtime:
+        return CpuRuntime()
+
+
+class CpuRuntime:
+    """Work is done when its call returns, so a mark is the time. Memory is the rank's growth."""
+
+    collective = "gloo"
+
+    def __init__(self) -> None:
+        import torch
+
+        self.device = torch.device("cpu")
+        self._process = psutil.Process()
+        self._start_bytes: int = self._process.memory_info().rss
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def has_passed(self, mark: float) -> bool:
+        return True
+
+    def wait(self, mark: float) -> None:
+        return None
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+    def peak_bytes(self) -> int:
+        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return max(peak_kib * 1024 - self._start_bytes, 0)
+
+    def held_bytes(self) -> int:
+        return max(self._process.memory_info().rss - self._start_bytes, 0)

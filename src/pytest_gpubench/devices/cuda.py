@@ -1,0 +1,122 @@
+"""NVIDIA GPUs, found through NVML."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pynvml
+
+from pytest_gpubench.devices import cuda_driver, masks, pci, torch_gpu
+from pytest_gpubench.devices.backend import Inventory, Runtime
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.results.record import Device
+
+_MASK = "CUDA_VISIBLE_DEVICES"
+_AMPERE = 8
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def discover(self, environ: Mapping[str, str]) -> Inventory | None:
+        try:
+            pynvml.nvmlInit()
+            try:
+                cards, instances = _list_devices()
+                driver = pynvml.nvmlSystemGetDriverVersion()
+            finally:
+                pynvml.nvmlShutdown()
+        except pynvml.NVMLError as error:
+            if error.value in _NO_DRIVER and not pci.has_gpu(pci.NVIDIA):
+                return None
+            raise UserError(
+                f"this machine's NVIDIA GPUs cannot be used: NVML says '{error}'; "
+                "see whether nvidia-smi works"
+            ) from error
+        if not cards:
+            return None
+        return _apply_mask(cards, instances, driver, environ)
+
+    def environment(self, devices: Sequence[Device]) -> Mapping[str, str | None]:
+        return {_MASK: ",".join(device.uuid for device in devices)}
+
+    def probe(self) -> dict[str, str]:
+        return torch_gpu.probe("cuda")
+
+    def open(self, index: int, device: Device) -> Runtime:
+        # For a MIG instance, torch may give the UUID of the card that it is part of.
+        return torch_gpu.GpuRuntime(index, None if device.uuid.startswith("MIG-") else device.uuid)
+
+
+def _list_devices() -> tuple[list[Device], dict[Device, list[Device]]]:
+    """The cards, and the MIG instances of those that are split."""
+    cards, instances = [], {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError_NoPermission:
+            continue  # A device cgroup, as Slurm sets, hides it from CUDA too.
+        major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        cards.append(_describe(handle, f"GPU {index}", major))
+        if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+            parts = [
+                _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, s) for s in slots
+            ]
+            instances[cards[-1]] = [
+                _describe(part, f"GPU {index} MIG {slot}", major)
+                for slot, part in enumerate(parts)
+                if part is not None
+            ]
+    return cards, instances
+
+
+def _describe(handle: Any, label: str, major: int) -> Device:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return Device(
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        label=label,
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory_mib=memory.total >> 20 if memory else None,
+        tf32=major >= _AMPERE,
+        bf16=major >= _AMPERE,
+    )
+
+
+def _apply_mask(
+    cards: list[Device],
+    instances: dict[Device, list[Device]],
+    driver: str,
+    environ: Mapping[str, str],
+) -> Inventory:
+    mask = environ.get(_MASK)
+    numbered = cards
+    # CUDA puts the fastest model first, where NVML goes by PCI address.
+    mixed = len({card.name for card in cards}) > 1
+    by_index = bool(mask) and not masks.by_uuid(mask or "")
+    if mixed and by_index and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        by_uuid = {card.uuid: card for card in cards}
+        numbered = [by_uuid[uuid] for uuid in cuda_driver.numbering(environ) if uuid in by_uuid]
+    known = [*numbered, *(part for parts in instances.values() for part in parts)]
+    selection = masks.select(mask, [device.uuid for device in known], len(numbered))
+    setting = None if mask is None else f"{_MASK}={mask}"
+    if selection.problem and not selection.positions:
+        raise UserError(f"{setting} shows none of the {len(cards)} GPUs: {selection.problem}")
+
+    def usable(devices: Sequence[Device]) -> list[Device]:
+        return list(dict.fromkeys(part for d in devices for part in instances.get(d, [d])))
+
+    visible = usable([known[position] for position in selection.positions])
+    if selection.positions and not visible:
+        raise UserError("the GPUs are in MIG mode but have no instance; see nvidia-smi mig")
+    hidden = [device for device in usable(cards) if device not in visible]
+    return Inventory(tuple(visible), tuple(hidden), driver, setting)
+
+
+def _optional(call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return call(*args)
+    except pynvml.NVMLError:
+        return None

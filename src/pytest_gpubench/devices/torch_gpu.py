@@ -1,0 +1,69 @@
+"""A GPU as torch.cuda drives it. These are the lines that need real hardware."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_gpubench.errors import UserError
+
+
+def probe(toolkit: str) -> dict[str, str]:
+    """`toolkit` is the attribute of torch.version that a fitting build sets: cuda or hip."""
+    import torch
+
+    version = getattr(torch.version, toolkit)
+    if version is None:
+        raise UserError(f"torch {torch.__version__} was built without {toolkit.upper()}")
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise UserError(f"torch {torch.__version__} says: {error}") from error
+    libraries = {toolkit: str(version)}
+    if cudnn := torch.backends.cudnn.version():
+        libraries["cudnn" if toolkit == "cuda" else "miopen"] = str(cudnn)
+    if torch.distributed.is_nccl_available():
+        libraries["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return libraries
+
+
+class GpuRuntime:
+    """Marks are events on the current stream. Memory is what the caching allocator reserved."""
+
+    collective = "nccl"
+
+    def __init__(self, index: int, uuid: str | None) -> None:
+        import torch
+
+        self._cuda = torch.cuda
+        self.device = torch.device("cuda", index)
+        torch.cuda.set_device(index)
+        seen = str(torch.cuda.get_device_properties(index).uuid)
+        if uuid is not None and seen != uuid.removeprefix("GPU-"):
+            raise RuntimeError(f"this rank leased {uuid}, but torch gives it GPU-{seen}")
+        self._peak_bytes = 0
+
+    def mark(self) -> Any:
+        event = self._cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def has_passed(self, mark: Any) -> bool:
+        return bool(mark.query())
+
+    def wait(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+    def peak_bytes(self) -> int:
+        # The benchmark may reset the allocator's own peak.
+        self._peak_bytes = max(self._peak_bytes, self._statistic("reserved_bytes", "peak"))
+        return self._peak_bytes
+
+    def held_bytes(self) -> int:
+        return self._statistic("allocated_bytes", "current")
+
+    def _statistic(self, name: str, which: str) -> int:
+        # Cheaper than max_memory_reserved, which first flattens and sorts every statistic.
+        return int(self._cuda.memory_stats_as_nested_dict(self.device)[name]["all"][which])

@@ -1,0 +1,101 @@
+"""Every use of pytest's private API. tests/test_internals.py fails when one of them moves."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+
+def defines_option(config: pytest.Config, flag: str) -> bool:
+    return any(flag in option.names() for option in _options(config._parser))
+
+
+def option_defaults(parser: pytest.Parser) -> dict[str, Any]:
+    """The default of every option that is registered so far, by its destination."""
+    parsed = vars(parser.parse_known_args([]))
+    return {option.dest: parsed.get(option.dest) for option in _options(parser)}
+
+
+def _options(parser: pytest.Parser) -> list[Any]:
+    groups = (parser._anonymous, *parser._groups)
+    return [option for group in groups for option in group.options]
+
+
+def ini_value(config: pytest.Config, name: str) -> Any:
+    """An ini setting, also where native TOML gives a number or a list for a text setting."""
+    try:
+        return config.getini(name)
+    except (TypeError, pytest.UsageError):
+        return config._inicfg[name].value
+
+
+def make_temp_folder(config: pytest.Config, name: str) -> Path | None:
+    """A new folder under the run's base temporary folder, unless that plugin is turned off."""
+    factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
+    return factory.mktemp(name) if factory else None
+
+
+def run_unreported(item: pytest.Item) -> None:
+    """Set an item up, call it and tear everything down, telling no reporter."""
+    runtestprotocol(item, log=False, nextitem=None)
+
+
+def require_fixture(metafunc: pytest.Metafunc, name: str) -> None:
+    """Let `name` be parametrized although the function does not ask for it."""
+    if name not in metafunc.fixturenames:
+        metafunc.fixturenames.append(name)  # type: ignore[attr-defined,unused-ignore]
+
+
+@contextmanager
+def parametrized_names(metafunc: pytest.Metafunc) -> Iterator[list[tuple[str, ...]]]:
+    """Collect the argument names of each `parametrize` call; each gives one part of a test's id."""
+    names: list[tuple[str, ...]] = []
+    parametrize = metafunc.parametrize
+
+    def recording(argnames: str | Sequence[str], *args: Any, **kwargs: Any) -> None:
+        names.append(split_names(argnames))
+        parametrize(argnames, *args, **kwargs)
+
+    vars(metafunc)["parametrize"] = recording
+    try:
+        yield names
+    finally:
+        del vars(metafunc)["parametrize"]
+
+
+def split_names(argnames: str | Sequence[str]) -> tuple[str, ...]:
+    names = argnames.split(",") if isinstance(argnames, str) else argnames
+    return tuple(name.strip() for name in names if name.strip())
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One planned call of a parametrized test function."""
+
+    params: Mapping[str, Any]
+    ids: Sequence[str]
+    marks: Sequence[pytest.Mark]
+    origin: Any
+
+
+def planned_calls(metafunc: pytest.Metafunc) -> list[Call]:
+    return [Call(call.params, call._idlist, call.marks, call) for call in metafunc._calls]
+
+
+def replace_calls(metafunc: pytest.Metafunc, calls: Sequence[Call]) -> None:
+    metafunc._calls = [
+        dataclasses.replace(
+            call.origin,
+            params=dict(call.params),
+            indices=dict(call.origin.indices),
+            marks=list(call.marks),
+            _idlist=list(call.ids),
+        )
+        for call in calls
+    ]

@@ -1,0 +1,1 @@
+"""Starting ranks, pacing them, and deciding how a case ended."""

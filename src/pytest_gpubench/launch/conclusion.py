@@ -1,0 +1,172 @@
+"""Turns ended jobs into a case's record, and into what pytest should make of the test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_gpubench.launch import diagnosis
+from pytest_gpubench.launch.diagnosis import Diagnosis
+from pytest_gpubench.launch.job import Job, Rank
+from pytest_gpubench.launch.messages import Caught, Verdict
+from pytest_gpubench.results.record import Failure, Outcome, Replica
+from pytest_gpubench.results.secrets import redact
+
+_MOST_LOSSES = 256
+_LONGEST_STACK = 6_000
+_LONGEST_DETAIL = 2_000
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    name: str
+    timeout_s: float
+    kernel_killed: bool
+
+
+@dataclass
+class Conclusion:
+    outcome: Outcome
+    replicas: list[Replica] = field(default_factory=list)
+    message: str = ""
+    """The first failure's message, or the reason for a skip."""
+    details: str = ""
+    xfail_reason: str | None = None
+    unexpected: bool = False
+    """A rank's own pytest saw a failure that no xfail mark covers."""
+    output: str = ""
+    duration_s: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    properties: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[Caught] = field(default_factory=list)
+
+
+def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
+    ranks = [rank for job in jobs for rank in job.ranks]
+    conclusion = Conclusion("ok", output="".join(rank.output.text() for rank in ranks))
+    summaries = [rank.finished for rank in ranks if rank.finished]
+    conclusion.notes = list(dict.fromkeys(note for said in summaries for note in said.notes))
+    if first := ranks[0].finished:
+        conclusion.properties = [(name, redact(value)) for name, value in first.properties]
+    for caught in (caught for said in summaries for caught in said.warnings):
+        if caught not in conclusion.warnings:
+            conclusion.warnings.append(caught)
+
+    if all(rank.verdict and _bowed_out(rank.verdict) and rank.finished for rank in ranks):
+        verdict = ranks[0].verdict
+        assert verdict is not None
+        conclusion.outcome, conclusion.message = "skipped", redact(verdict.reason)
+        conclusion.xfail_reason = conclusion.message if verdict.status == "xfailed" else None
+        return conclusion
+
+    failed = []
+    for job in jobs:
+        replica, culprit = _replica(job, circumstances)
+        conclusion.replicas.append(replica)
+        if replica.failure:
+            failed.append((replica, replica.failure, culprit))
+    if failed:
+        replica, failure, culprit = min(failed, key=lambda found: found[2].left_at)
+        conclusion.outcome, conclusion.message = replica.outcome, failure.message
+        rendered = redact(culprit.verdict.rendered) if culprit.verdict else failure.traceback
+        conclusion.details = "" if replica.outcome in ("oom", "diverged") else rendered
+        verdicts = [culprit.verdict for _, _, culprit in failed]
+        conclusion.unexpected = any(v and v.status == "failed" for v in verdicts)
+        if all(v and v.status == "xfailed" and not _bowed_out(v) for v in verdicts):
+            conclusion.xfail_reason = redact(culprit.verdict.reason if culprit.verdict else "")
+    return conclusion
+
+
+def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
+    """The job's record, and the rank that failed first."""
+    faults = [(r, found) for r in job.ranks if (found := _diagnose(r, circumstances))]
+    rate = None if faults else job.pacer.rate()
+    if not faults and rate is None:
+        advice = "gpubench.count must add up to more than 0."
+        empty = Diagnosis("error", "Unmeasured", "failed", "it measured nothing", advice)
+        faults = [(job.ranks[0], empty)]
+    outcome: Outcome = "ok"
+    culprit, failure = job.ranks[0], None
+    if faults:
+        # Among ranks that timed out, the one that is furthest behind held up the others.
+        culprit, found = min(
+            faults, key=lambda f: (f[1].aftermath, f[0].left_at, f[0].ready, f[0].reports)
+        )
+        outcome, failure = found.outcome, _failure(job, culprit, found, circumstances.name)
+    peaks = [rank.peak_bytes for rank in job.ranks if rank.peak_bytes is not None]
+    summary = job.ranks[0].finished
+    replica = Replica(
+        devices=tuple(rank.assignment.device.uuid for rank in job.ranks),
+        outcome=outcome,
+        rate=rate,
+        samples=job.pacer.samples(),
+        peak_memory_mib=max(peaks) / 2**20 if peaks else None,
+        losses=tuple(job.losses[:: len(job.losses) // _MOST_LOSSES + 1]),
+        skipped_updates=job.skipped_updates,
+        metrics=summary.metrics if summary else {},
+        failure=failure,
+    )
+    return replica, culprit
+
+
+def _diagnose(rank: Rank, circumstances: Circumstances) -> Diagnosis | None:
+    verdict = rank.verdict
+    memory = diagnosis.Memory(
+        batch_size=rank.assignment.batch_size,
+        held_bytes=verdict.held_bytes if verdict else None,
+        total_mib=rank.assignment.device.memory_mib,
+        kernel_killed=circumstances.kernel_killed,
+    )
+    if verdict and not _bowed_out(verdict):
+        return diagnosis.of_exception(verdict.raised, memory)
+    if rank.died:
+        return diagnosis.of_exit(rank.exit_code, memory)
+    if rank.timed_out:
+        detail = f"it had not ended after {circumstances.timeout_s:g} s"
+        advice = "If it is only slow, raise --gpubench-timeout or the marker's timeout."
+        return Diagnosis("timeout", "Timeout", "timed out", detail, advice)
+    if verdict:
+        detail = f"it skipped alone ({verdict.reason})"
+        advice = "A skip must happen on every rank and replica, or on none."
+        return Diagnosis("error", "Skipped", "failed", detail, advice)
+    return None
+
+
+def _failure(job: Job, rank: Rank, found: Diagnosis, name: str) -> Failure:
+    device = rank.assignment.device
+    place = f"rank {rank.assignment.rank}, {device.label} ({device.name})"
+    lines = [f"{name} {found.what} on {place}: {redact(found.detail)[:_LONGEST_DETAIL]}"]
+    if rank.verdict:
+        trace = rank.verdict.traceback
+    else:
+        stuck = [other for other in job.ranks if other.timed_out] if rank.timed_out else [rank]
+        trace = "\n\n".join(filter(None, map(_stacks, stuck)))
+    return Failure(
+        rank=rank.assignment.rank,
+        kind=found.kind,
+        message="\n".join(filter(None, [*lines, found.advice])),
+        traceback=redact(trace),
+        output=rank.output.text(),
+    )
+
+
+def _stacks(rank: Rank) -> str:
+    path = Path(rank.assignment.stack_file)
+    text = path.read_text(errors="replace") if path.exists() else ""
+    machinery = ("/_pytest/", "/pluggy/", "/pytest_gpubench/launch/", "<frozen runpy>")
+    lines = [
+        line
+        for line in text.splitlines()
+        if line
+        and not line.startswith("Extension modules")
+        and not any(m in line for m in machinery)
+    ]
+    return "\n".join([f"rank {rank.assignment.rank}:", *lines])[:_LONGEST_STACK] if lines else ""
+
+
+def _bowed_out(verdict: Verdict) -> bool:
+    """A skip, or a call of `pytest.xfail`: the test chose not to run."""
+    return not verdict.raised or (
+        verdict.status == "xfailed" and "XFailed" in verdict.raised[0].classes
+    )

@@ -1,0 +1,154 @@
+"""Names the way in which a rank failed, and says what to do about it."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_gpubench.launch.messages import Raised
+from pytest_gpubench.results.record import Outcome
+
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend) out of memory"
+    r"|(CUDA|HIP) error: out of memory|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
+    r"|(CUBLAS_STATUS|HIPBLAS_STATUS|CUFFT|CUSOLVER_STATUS|CUDNN_STATUS)_ALLOC_FAILED"
+    r"|CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED"
+    r"|PT_DEVMEM\s+Allocation failed"
+    r"|DefaultCPUAllocator: (can't allocate memory|not enough memory)"
+    r"|RESOURCE_EXHAUSTED: Out of memory"
+)
+_NCCL_ALLOCATION = re.compile(r"Failed to CUDA (host )?c?alloc|Cuda failure.{0,20}out of memory")
+_ON_HOST = re.compile(r"DefaultCPUAllocator|HOST_ALLOCATION_FAILED")
+_MAYBE_MEMORY = re.compile(
+    r"CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine|CUBLAS_STATUS_NOT_INITIALIZED"
+)
+_SHARED_MEMORY = re.compile(
+    r"killed by signal: Bus error|out of shared memory|unable to (write to file|allocate shared)"
+)
+_WORKER_KILLED = re.compile(r"DataLoader worker \(pid.* (killed by signal: Killed|exited unexp)")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited"
+    r"|NCCL communicator was aborted|ncclRemoteError"
+)
+_UNITS = {"b": 0, "bytes": 0, "kib": 1, "kb": 1, "mib": 2, "mb": 2, "gib": 3, "gb": 3, "tib": 4}
+_UNITS |= {"pib": 5, "eib": 6}
+_SIZE = rf"(\d{{1,30}}(?:\.\d+)?) ?({'|'.join(_UNITS)})?\b"
+_ASKED = re.compile(rf"(?:to allocate|calloc(?: async)?|for size::)\s*{_SIZE}", re.I)
+_HELD = re.compile(rf"{_SIZE} (?:is allocated by PyTorch|already allocated)", re.I)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    outcome: Outcome
+    kind: str
+    what: str
+    """Completes "<case> ... on rank 1"."""
+    detail: str
+    advice: str = ""
+    aftermath: bool = False
+    """Whether this is what a rank sees when another one has failed."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What is known of a rank's memory, for the message of an OOM."""
+
+    batch_size: int
+    held_bytes: int | None = None
+    total_mib: int | None = None
+    kernel_killed: bool = False
+    """Whether the kernel killed a process of this control group for memory during the case."""
+
+
+def of_exception(raised: Sequence[Raised], memory: Memory) -> Diagnosis:
+    kind, message = raised[0].classes[0], raised[0].message.strip()
+    text = "\n".join(cause.message for cause in raised)
+    detail = f"{kind}: {message}" if message else kind
+    if "Diverged" in raised[0].classes:
+        advice = "Try a lower learning rate, or bf16 in place of fp16."
+        return Diagnosis("diverged", kind, "diverged", message, advice)
+    if kind == "Unmeasured":
+        return Diagnosis("error", kind, "failed", message)
+    if "more than 1EB" in text:
+        advice = "No tensor is that large: the size is probably corrupt, after an earlier failure."
+        return Diagnosis("error", kind, "failed", detail, advice)
+    if _SHARED_MEMORY.search(text):
+        advice = (
+            "The loader's workers are short of shared memory: enlarge /dev/shm "
+            "(docker run --shm-size 8g), or use fewer workers."
+        )
+        return Diagnosis("error", kind, "failed", detail, advice)
+    if cause := next(filter(_is_out_of_memory, raised), None):
+        return _out_of_memory(cause, memory)
+    if memory.kernel_killed and _WORKER_KILLED.search(text):
+        return _killed_for_memory("a loader worker", memory)
+    advice = "This can also mean too little memory." if _MAYBE_MEMORY.search(text) else ""
+    lost_peer = "RuntimeError" in raised[0].classes and bool(_LOST_PEER.search(text))
+    return Diagnosis("error", kind, "failed", detail, advice, kind == "Abandoned" or lost_peer)
+
+
+def of_exit(code: int | None, memory: Memory) -> Diagnosis:
+    """For a rank that ended with no word."""
+    if code is None:
+        return Diagnosis("crashed", "Crash", "crashed", "it stopped answering and cannot be killed")
+    if code >= 0:
+        return Diagnosis("crashed", "Exit", "crashed", f"it exited early, with code {code}")
+    if code == -signal.SIGKILL and memory.kernel_killed:
+        return _killed_for_memory("it", memory)
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    advice = {
+        "SIGKILL": "Nothing shows that it was for memory, but dmesg or the job scheduler may.",
+        "SIGBUS": "This often means that /dev/shm is full (docker run --shm-size 8g).",
+    }
+    return Diagnosis("crashed", name, "crashed", f"it was killed by {name}", advice.get(name, ""))
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if size < 1024 or unit == "PiB":
+            break
+        size /= 1024
+    return f"{size:.0f} bytes" if unit == "bytes" else f"{size:.2f} {unit}"
+
+
+def _is_out_of_memory(cause: Raised) -> bool:
+    if {"OutOfMemoryError", "MemoryError"} & set(cause.classes):
+        return True
+    # An assertion or a ValueError that quotes such a message is not one.
+    if not {"RuntimeError", "XlaRuntimeError", "JaxRuntimeError"} & set(cause.classes):
+        return False
+    in_nccl = "unhandled cuda error" in cause.message and _NCCL_ALLOCATION.search(cause.message)
+    return bool(in_nccl or _OUT_OF_MEMORY.search(cause.message))
+
+
+def _out_of_memory(cause: Raised, memory: Memory) -> Diagnosis:
+    asked, held = (
+        "an unknown amount" if size is None else format_bytes(size)
+        for size in (_size(_ASKED, cause.message), _size(_HELD, cause.message) or memory.held_bytes)
+    )
+    on_host = "MemoryError" in cause.classes or _ON_HOST.search(cause.message)
+    if memory.total_mib is None:
+        detail = f"asked for {asked} while holding {held}"
+    elif on_host:
+        detail = f"asked for {asked} of host memory while holding {held} on the device"
+    else:
+        detail = f"asked for {asked} while holding {held} of {format_bytes(memory.total_mib << 20)}"
+    return Diagnosis("oom", cause.classes[0], "ran out of memory", detail, _use_less(memory))
+
+
+def _killed_for_memory(victim: str, memory: Memory) -> Diagnosis:
+    detail = f"the kernel's OOM killer ended {victim}, for want of host memory"
+    return Diagnosis("oom", "OOM killer", "ran out of memory", detail, _use_less(memory))
+
+
+def _use_less(memory: Memory) -> str:
+    if memory.batch_size == 1:
+        return "The batch is already 1: try a narrower precision, FSDP or checkpointing."
+    return f"Try --gpubench-batch-size {memory.batch_size // 2}, or a narrower precision."
+
+
+def _size(pattern: re.Pattern[str], message: str) -> float | None:
+    found = pattern.search(message)
+    return float(found[1]) * 1024.0 ** _UNITS[(found[2] or "b").lower()] if found else None

@@ -1,0 +1,123 @@
+"""What the pytest process and a rank say to each other."""
+
+from __future__ import annotations
+
+import signal
+from typing import Literal
+
+from msgspec import Struct
+
+from pytest_gpubench.cases import Sweep
+from pytest_gpubench.results.record import Device
+
+# On this signal a rank writes its Python stacks to its stack file. Programs leave it alone.
+STACK_SIGNAL = signal.SIGRTMAX - 1
+
+
+class Assignment(Struct, tag=True, kw_only=True):
+    """A rank's first message: the case to run, and how the parent's pytest was started."""
+
+    args: list[str]
+    sys_path: list[str]
+    file: str
+    node_names: list[str]
+    """The test's classes, then its name with its id."""
+    sweep: Sweep
+    requires: list[str]
+    precision: str
+    tf32: bool
+    batch_size: int
+    backend: str
+    device: Device
+    rank: int
+    world_size: int
+    threads: int
+    rendezvous_file: str
+    stack_file: str
+    base_temp: str
+
+
+class Probe(Struct, tag=True):
+    """In place of an assignment: check that torch can use the devices, and report its versions."""
+
+    backend: str
+    sys_path: list[str]
+
+
+class Order(Struct, tag=True):
+    """Go on until `until` steps are done, ending a sample at each multiple of `stride`.
+
+    An order to go no further than the last one ends the loop.
+    """
+
+    until: int
+    stride: int
+
+
+class Probed(Struct, tag=True):
+    libraries: dict[str, str] = {}
+    problem: str | None = None
+
+
+class Ready(Struct, tag=True):
+    """The rank has reached its timed loop."""
+
+    min_steps: int
+    """Fewer would not show whether its loader keeps up."""
+
+
+class Progress(Struct, tag=True, kw_only=True):
+    """Sent at the end of each order, with the samples that the device has finished by then."""
+
+    ends: list[int] = []
+    """The number of steps done at the end of each sample."""
+    seconds: list[float] = []
+    items: list[float] = []
+    losses: list[tuple[int, float]] = []
+    skipped_updates: int = 0
+    peak_bytes: int | None = None
+
+
+class Raised(Struct, kw_only=True):
+    """An exception, as much of it as a diagnosis needs."""
+
+    classes: list[str]
+    """Its class's name, then its bases'."""
+    message: str
+
+
+class Verdict(Struct, tag=True, kw_only=True):
+    """The test did not pass in this rank. Sent at once, since teardown may hang."""
+
+    status: Literal["failed", "skipped", "xfailed"]
+    reason: str = ""
+    raised: list[Raised] = []
+    """The exception, then its causes."""
+    traceback: str = ""
+    rendered: str = ""
+    """The failure as pytest shows it."""
+    held_bytes: int | None = None
+    peak_bytes: int | None = None
+
+
+class Caught(Struct):
+    """A warning."""
+
+    category: str
+    message: str
+    file: str
+    line: int
+
+
+class Finished(Struct, tag=True, kw_only=True):
+    """The rank's last message, after teardown."""
+
+    peak_bytes: int | None = None
+    metrics: dict[str, float | None] = {}
+    notes: list[str] = []
+    properties: list[tuple[str, str]] = []
+    warnings: list[Caught] = []
+
+
+ToRank = Assignment | Probe | Order
+FromRank = Probed | Ready | Progress | Verdict | Finished

@@ -1,0 +1,149 @@
+"""Tells one job's ranks how far to go, and gathers their samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from pytest_gpubench.launch.messages import Order
+from pytest_gpubench.results import stopping
+from pytest_gpubench.results.record import Rate, Samples
+
+# Beyond this many samples neighbours are merged, which bounds the work and the stored size.
+_MOST_SAMPLES = 1024
+_SHORTEST_ORDER_S = 0.025
+_LONGEST_ORDER_S = 0.5
+
+
+class _Series:
+    """One rank's samples, each of `stride` steps, and what there is so far of the next."""
+
+    def __init__(self) -> None:
+        self.stride = 1
+        self.steps = 0
+        self.seconds = [0.0]
+        self.items = [0.0]
+
+    def add(self, end: int, seconds: float, items: float) -> None:
+        self.steps = end
+        self.seconds[-1] += seconds
+        self.items[-1] += items
+        if end % self.stride == 0:
+            self.seconds.append(0.0)
+            self.items.append(0.0)
+
+    def coarsen(self, stride: int) -> None:
+        size = stride // self.stride
+        if size > 1:
+            for values in (self.seconds, self.items):
+                values[:] = [sum(values[at : at + size]) for at in range(0, len(values), size)]
+            self.stride = stride
+
+
+class Pacer:
+    """Decides where a job's timed loop ends.
+
+    Every rank gets the same orders, so all stop at the same step without talking to each other.
+    The caller keeps one order ahead of the ranks, so none waits for a decision. Once `finished`,
+    the samples are fixed and further orders only keep the load on.
+    """
+
+    def __init__(self, ranks: int, limits: stopping.Limits, exact_steps: int | None) -> None:
+        self._series = [_Series() for _ in range(ranks)]
+        self._limits = limits
+        self._exact_steps = exact_steps
+        self._warmup_steps: int | None = None
+        self._last_step: int | None = None
+        self._order = Order(until=0, stride=1)
+        self._order_steps = 1
+        self._stride = 1
+        self._step_s = math.inf
+        self._final: Samples | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._final is not None
+
+    def raise_floor(self, min_steps: int) -> None:
+        self._limits = replace(self._limits, min_steps=max(self._limits.min_steps, min_steps))
+
+    def add(
+        self, rank: int, ends: Sequence[int], seconds: Sequence[float], items: Sequence[float]
+    ) -> None:
+        if self.finished:
+            return
+        series = self._series[rank]
+        for end, took_s, count in zip(ends, seconds, items, strict=True):
+            if self._last_step is None or end <= self._last_step:
+                series.add(end, took_s, count)
+
+    def decide(self) -> None:
+        """Look at the samples so far, after every rank has ended an order."""
+        if self.finished:
+            return
+        samples = self.samples()
+        if samples.seconds:
+            recent = samples.seconds[-max(len(samples.seconds) // 4, 1) :]
+            self._step_s = max(fmean(recent) / samples.steps_per_sample, 1e-9)
+        if self._exact_steps is None:
+            if stopping.is_finished(samples, self._limits):
+                self._final = samples
+        elif self._last_step is None:
+            if stopping.is_warm(samples, self._limits):
+                self._fit_stride(self._order.until + self._exact_steps)
+                self._warmup_steps = _round_up(self._order.until, self._stride)
+                self._last_step = self._warmup_steps + self._exact_steps
+        elif samples.steps == self._last_step:
+            self._final = samples
+
+    def next_order(self) -> Order:
+        done = self._order.until
+        # Orders grow with the run, so that looking at the samples stays a small share of it.
+        fitting = min(
+            max(done / 20, _SHORTEST_ORDER_S / self._step_s), _LONGEST_ORDER_S / self._step_s
+        )
+        self._order_steps = max(min(int(fitting), 4 * self._order_steps), 1)
+        until = done + self._order_steps
+        if self._last_step is None:
+            self._fit_stride(until)
+        until = _round_up(until, self._stride)
+        if self._last_step is not None and done < self._last_step:
+            until = min(until, self._last_step)
+        self._order = Order(until, self._stride)
+        return self._order
+
+    def stop_order(self) -> Order:
+        return self._order
+
+    def samples(self) -> Samples:
+        """The job's samples: the items of all ranks, in the time that the slowest one took."""
+        if self._final is not None:
+            return self._final
+        stride = self._stride
+        steps = min(series.steps for series in self._series)
+        if steps != self._last_step:
+            steps -= steps % stride
+        count = math.ceil(steps / stride)
+        slowest = max(self._series, key=lambda series: sum(series.seconds[count // 2 : count]))
+        by_rank = (series.items[:count] for series in self._series)
+        return Samples(
+            steps=steps,
+            steps_per_sample=stride,
+            seconds=tuple(slowest.seconds[:count]),
+            items=tuple(map(sum, zip(*by_rank, strict=True))),
+        )
+
+    def rate(self) -> Rate | None:
+        return stopping.rate_of(self.samples(), self._warmup_steps)
+
+    def _fit_stride(self, steps: int) -> None:
+        while steps > _MOST_SAMPLES * self._stride:
+            self._stride *= 2
+        for series in self._series:
+            series.coarsen(self._stride)
+
+
+def _round_up(steps: int, stride: int) -> int:
+    return -(-steps // stride) * stride

@@ -1,0 +1,100 @@
+"""A rank's process: open the device, join the job, and run pytest on one case."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import random
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed
+
+from pytest_gpubench.devices import backend
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.launch import rank_session
+from pytest_gpubench.launch.channel import Channel, ChannelClosed
+from pytest_gpubench.launch.messages import (
+    STACK_SIGNAL,
+    Assignment,
+    Finished,
+    Probe,
+    Probed,
+    ToRank,
+)
+
+
+def main(link: int) -> NoReturn:
+    os.set_inheritable(link, False)
+    channel = Channel(socket.socket(fileno=link), ToRank)
+    # The supervisor learns of a crash when this closes, so no loader worker may keep it open.
+    os.register_at_fork(after_in_child=channel.socket.close)
+    with suppress(ChannelClosed):
+        request = channel.receive()
+        sys.path[:] = request.sys_path
+        if isinstance(request, Probe):
+            channel.send(_probe(request))
+        else:
+            _run(request, channel)
+    os._exit(0)
+
+
+def _probe(request: Probe) -> Probed:
+    try:
+        return Probed({"torch": str(torch.__version__), **backend.load(request.backend).probe()})
+    except Exception as error:
+        problem = str(error) if isinstance(error, UserError) else repr(error)
+        return Probed(problem=" ".join(problem.split()))
+
+
+def _run(assignment: Assignment, channel: Channel) -> None:
+    pid = os.getpid()
+    stacks = os.open(assignment.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    with suppress(OSError):
+        # Short of memory, the kernel should kill this case rather than the run.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    finished = Finished()
+    try:
+        runtime = _start(assignment)
+        finished = rank_session.run(assignment, runtime, channel, stacks)
+    except BaseException as error:
+        if os.getpid() == pid:
+            channel.send(rank_session.verdict_on(error))
+    if os.getpid() != pid:
+        return  # The test forked, and this is its child.
+    atexit._run_exitfuncs()
+    channel.send(finished)
+    # Leaving now would cut off a peer that is still in its last collective.
+    while True:
+        channel.receive()
+
+
+def _start(assignment: Assignment) -> backend.Runtime:
+    torch.set_num_threads(assignment.threads)
+    runtime = backend.load(assignment.backend).open(assignment.rank, assignment.device)
+    # A fork inherits the template's random state.
+    random.seed(assignment.rank)
+    torch.manual_seed(assignment.rank)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(assignment.rank)
+    if assignment.world_size > 1:
+        # A file, since torch's TCP store would listen on every interface.
+        torch.distributed.init_process_group(
+            runtime.collective,
+            store=torch.distributed.FileStore(assignment.rendezvous_file, assignment.world_size),
+            rank=assignment.rank,
+            world_size=assignment.world_size,
+            device_id=runtime.device if runtime.collective == "nccl" else None,
+        )
+    return runtime
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,222 @@
+"""The pytest session inside a rank, which collects one case, runs it and tells the supervisor."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import os
+import traceback
+import warnings
+from collections.abc import Generator
+from pathlib import Path
+
+import pluggy
+import pytest
+
+import pytest_gpubench
+from pytest_gpubench import internals, requirements
+from pytest_gpubench.devices.backend import Runtime
+from pytest_gpubench.launch.channel import Channel
+from pytest_gpubench.launch.messages import Assignment, Caught, Finished, Raised, Verdict
+from pytest_gpubench.launch.rank_config import RankConfig, command_line
+from pytest_gpubench.measure.fixture import GpuBench
+from pytest_gpubench.measure.loop import Loop, Unmeasured
+from pytest_gpubench.measure.tf32 import Tf32Guard
+from pytest_gpubench.plugin import RANK
+
+_MOST_WARNINGS = 50
+_LONGEST_TEXT = 20_000
+_MOST_FRAMES = 12
+_MACHINERY = (
+    str(Path(pytest.__file__).parent.with_name("_pytest")),
+    str(Path(pluggy.__file__).parent),
+    *(str(Path(pytest_gpubench.__file__).parent / part) for part in ("launch", "internals.py")),
+)
+
+
+def run(assignment: Assignment, runtime: Runtime, channel: Channel, stacks: int) -> Finished:
+    session = RankSession(assignment, runtime, channel, stacks)
+    code = pytest.main(command_line(assignment), plugins=[RankConfig(assignment), session])
+    if not session.concluded:
+        raise RuntimeError(f"pytest ended with {code!r} before the case did")
+    return session.summary()
+
+
+def verdict_on(error: BaseException) -> Verdict:
+    described = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in described.stack if not frame.filename.startswith(_MACHINERY)]
+    if len(frames) > _MOST_FRAMES:
+        # The test's own lines come first, and the ones that raised come last.
+        frames[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2] = []
+    described.stack = traceback.StackSummary.from_list(frames)
+    text = _sendable("".join(described.format()).rstrip())
+    return Verdict(status="failed", raised=_causes(error), traceback=text, rendered=text)
+
+
+class RankSession:
+    def __init__(
+        self, assignment: Assignment, runtime: Runtime, channel: Channel, stacks: int
+    ) -> None:
+        self.sweep = assignment.sweep
+        self.concluded = False
+        """Whether the case passed, or the supervisor has been told that it did not."""
+        self._assignment, self._runtime, self._channel = assignment, runtime, channel
+        self._stacks, self._pid = stacks, os.getpid()
+        self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
+        self._loop = Loop(runtime, channel, assignment.batch_size)
+        self._metrics: dict[str, object] = {}
+        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._tf32, self._metrics)
+        self._collected: list[pytest.Item] = []
+        self._properties: list[tuple[str, str]] = []
+        self._warnings: list[Caught] = []
+
+    def summary(self) -> Finished:
+        return Finished(
+            peak_bytes=self._runtime.peak_bytes(),
+            metrics=self._loop.readable(self._metrics),
+            notes=self._tf32.notes,
+            properties=self._properties,
+            warnings=self._warnings,
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[RANK] = self
+
+    def pytest_sessionstart(self) -> None:
+        faulthandler.enable(self._stacks)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str) -> list[pytest.Item] | None:
+        """Spare the rank the parametrization of the file's other tests."""
+        wanted = (node.partition("[")[0] for node in self._assignment.node_names)
+        return None if name in wanted else []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self._send(Verdict(status="skipped", reason=_skip_reason(report)))
+        elif report.failed:
+            text = _sendable(report.longreprtext)
+            raised = Raised(classes=["CollectError"], message=text.rpartition("\n")[2])
+            self._send(Verdict(status="failed", raised=[raised], traceback=text, rendered=text))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        # Conftests and plugins have added their marks by now. Which case runs is not theirs to say.
+        session.items[:] = self._collected[:1]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        names = self._assignment.node_names
+        items[:] = [i for i in items if [n.name for n in i.listchain()[-len(names) :]] == names]
+        self._collected = list(items)
+        return (yield)
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if not session.items and not self.concluded:
+            missing = LookupError(
+                f"the rank did not collect {self._assignment.node_names[-1]}; "
+                "a benchmark's parameters must come out the same in every process"
+            )
+            self._send(verdict_on(missing))
+        return None if session.items else True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        known = len(item.user_properties)
+        internals.run_unreported(item)
+        self.concluded = True
+        self._properties = [
+            (str(name), _sendable(str(value))) for name, value in item.user_properties[known:]
+        ]
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        for module in self._assignment.requires:
+            try:
+                importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                # Anything else is a broken installation, which a skip would hide.
+                if not f"{module}.".startswith(f"{error.name}."):
+                    raise
+                pytest.skip(requirements.advice(module))
+        self._tf32.apply()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        yield
+        self._loop.check_complete()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if os.getpid() != self._pid:
+            os._exit(1)  # The test forked, and its child came back here.
+        held_bytes = self._runtime.held_bytes() if call.excinfo else None
+        report = yield
+        if report.passed:
+            return report
+        self._loop.salvage()
+        reason = getattr(report, "wasxfail", None)
+        if report.skipped and reason is None:
+            verdict = Verdict(status="skipped", reason=_skip_reason(report))
+        elif call.excinfo is None:
+            raised = Raised(classes=["Failed"], message=report.longreprtext)
+            verdict = Verdict(status="failed", raised=[raised])
+        else:
+            verdict = verdict_on(call.excinfo.value)
+            logs = (f"Captured {title}\n{text}" for title, text in report.sections)
+            verdict.rendered = _sendable("\n\n".join([report.longreprtext, *logs]))
+            if call.excinfo.errisinstance(Unmeasured):
+                verdict.traceback = verdict.rendered = ""
+            if report.skipped:
+                verdict.status, verdict.reason = "xfailed", reason or ""
+        verdict.held_bytes, verdict.peak_bytes = held_bytes, self._runtime.peak_bytes()
+        self._send(verdict)
+        return report
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        caught = Caught(
+            warning_message.category.__name__,
+            _sendable(str(warning_message.message)),
+            _sendable(warning_message.filename),
+            warning_message.lineno,
+        )
+        if when == "runtest" and caught not in self._warnings:
+            self._warnings = [*self._warnings, caught][:_MOST_WARNINGS]
+
+    def _send(self, verdict: Verdict) -> None:
+        self.concluded = True
+        self._channel.send(verdict)
+
+
+def _causes(error: BaseException) -> list[Raised]:
+    """The exception and what it was raised from; not what was merely being handled at the time."""
+    queue = [error]
+    causes: list[Raised] = []
+    while queue and len(causes) < 10:
+        cause = queue.pop(0)
+        try:
+            message = str(cause)
+        except Exception:
+            message = "<the exception cannot be printed>"
+        classes = [kind.__name__ for kind in type(cause).__mro__]
+        causes.append(Raised(classes=classes, message=_sendable(message)))
+        queue += cause.exceptions if isinstance(cause, BaseExceptionGroup) else []
+        queue += [cause.__cause__] if cause.__cause__ else []
+    return causes
+
+
+def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return _sendable(reason.removeprefix("Skipped: "))
+
+
+def _sendable(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,171 @@
+"""The pytest process's handle on the warm template."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+
+from pytest_gpubench.devices.backend import Backend, path_of
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.launch import server
+from pytest_gpubench.launch.channel import Channel, ChannelClosed
+from pytest_gpubench.launch.messages import FromRank, Probe, Probed
+from pytest_gpubench.precision import TF32_OVERRIDES
+from pytest_gpubench.results.record import Device
+
+# Every optimizer imports torch._dynamo when it is made, which takes as long as torch itself.
+_ALWAYS = ("torch", server.RANK_MODULE, "torch._dynamo", "numpy.random")
+_PROBE_LIMIT_S = 300
+
+
+class TemplateLost(Exception):
+    """The template has died. The next case gets a new one."""
+
+
+@dataclass(frozen=True)
+class Spawned:
+    pid: int
+    channel: Channel
+    output: int
+    """The reading end of the pipe that is the rank's standard output and standard error."""
+
+
+class Template:
+    """Starts and ends ranks. Closing it, or dying, ends every process that it ever started."""
+
+    def __init__(self, backend: Backend, devices: Sequence[Device], folder: Path) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="gpubench-"))
+        self.notes: list[str] = []
+        self.broken = False
+        """Set while a request is open: after an interruption, replies no longer line up."""
+        self._backend, self._devices, self._folder = backend, devices, folder
+        self._fresh = False
+        self._tried: set[str] = set()
+        # With this, asking whether there is a GPU goes to NVML and leaves the driver alone.
+        environment = self._environment(devices, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+        ours, theirs = socket.socketpair()
+        with theirs, (self.scratch / "template.log").open("wb") as log:
+            arguments = [server.__name__, str(theirs.fileno()), str(self.scratch)]
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._channel = Channel(ours, server.Reply)
+
+    def warm_up(self, plugins: Iterable[str]) -> dict[str, str]:
+        """Import what every rank needs, check that ranks can use the devices, and give versions."""
+        self._ask(server.Preload(_ALWAYS[0]))
+        self._ask(server.Preload(_ALWAYS[1]))
+        self.preload([*_ALWAYS[2:], *plugins])
+        probed = self._probe()
+        if probed.problem:
+            forked, self._fresh = probed, True
+            probed = self._probe()
+            self.notes.append(
+                f"Ranks start as fresh interpreters, which is slower: a forked one failed "
+                f"({forked.problem})."
+            )
+        if probed.problem:
+            raise UserError(f"torch cannot use the {self._backend.name} device: {probed.problem}")
+        return probed.libraries
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Import the installed libraries among these, where safe. A rank imports the rest."""
+        for module in modules:
+            if module not in self._tried and not self._fresh and _is_installed_library(module):
+                self._tried.add(module)
+                self._ask(server.Preload(module))
+
+    def spawn(self, devices: Sequence[Device], variables: Mapping[str, str]) -> Spawned:
+        ours, theirs = socket.socketpair()
+        reader, writer = os.pipe()
+        try:
+            environment = self._environment(devices, variables)
+            request = server.Spawn(environment, str(self._folder), self._fresh)
+            pid = self._ask(request, [theirs.fileno(), writer]).number
+        except BaseException:
+            ours.close()
+            os.close(reader)
+            raise
+        finally:
+            theirs.close()
+            os.close(writer)
+        assert pid is not None
+        os.set_blocking(reader, False)
+        return Spawned(pid, Channel(ours, FromRank), reader)
+
+    def reap(self, pid: int) -> int | None:
+        return self._ask(server.Reap(pid)).number
+
+    def sweep(self) -> None:
+        self._ask(server.Sweep())
+
+    def close(self) -> None:
+        self._channel.socket.close()
+        # A byte as well as the end of the pipe, which a fork of this process would keep open.
+        with suppress(BrokenPipeError):
+            self._keeper.communicate(b"\n")
+
+    def _probe(self) -> Probed:
+        rank = self.spawn(self._devices, {})
+        try:
+            rank.channel.socket.settimeout(_PROBE_LIMIT_S)
+            rank.channel.send(Probe(path_of(self._backend), list(map(str, sys.path))))
+            probed: Probed = rank.channel.receive()
+        except (ChannelClosed, TimeoutError):
+            said = b""
+            with suppress(BlockingIOError):
+                said = os.read(rank.output, 1 << 16)
+            last = said.decode(errors="replace").strip().rpartition("\n")[2]
+            probed = Probed(problem=last or "starting torch crashes or hangs")
+        finally:
+            rank.channel.socket.close()
+            os.close(rank.output)
+        self.reap(rank.pid)
+        return probed
+
+    def _environment(self, devices: Sequence[Device], more: Mapping[str, str]) -> dict[str, str]:
+        merged = {**os.environ, **self._backend.environment(devices), **more}
+        return {
+            name: value
+            for name, value in merged.items()
+            if value is not None and name not in TF32_OVERRIDES
+        }
+
+    def _ask(self, request: Struct, descriptors: Sequence[int] = ()) -> server.Reply:
+        if self.broken:
+            raise TemplateLost("the process that starts the ranks no longer answers")
+        self.broken = True
+        try:
+            self._channel.send(request, descriptors)
+            reply: server.Reply = self._channel.receive()
+        except ChannelClosed:
+            said = (self.scratch / "template.log").read_text(errors="replace").strip()[-2000:]
+            raise TemplateLost(f"the process that starts the ranks has died\n{said}") from None
+        self.broken = False
+        return reply
+
+
+def _is_installed_library(module: str) -> bool:
+    """The user's own code is left to the ranks, where coverage and assertion rewriting see it."""
+    try:
+        spec = importlib.util.find_spec(module.partition(".")[0])
+    except (ImportError, ValueError):
+        return False
+    parts = Path(spec.origin or "").parts if spec else ()
+    return "site-packages" in parts or "dist-packages" in parts

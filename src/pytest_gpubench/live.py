@@ -1,0 +1,90 @@
+"""What the terminal shows while a case waits or runs."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
+
+import pytest
+
+from pytest_gpubench.devices.leases import Ticket
+from pytest_gpubench.launch.job import Job
+from pytest_gpubench.report.text import figure, printable
+from pytest_gpubench.results.record import Device
+from pytest_gpubench.session import run_id
+
+_QUIET_S = 2.0
+# Make room below, and write there without moving the cursor that pytest's dots follow.
+_BELOW = "\x1bD\x1b[A\x1b7\x1b[B\r\x1b[K{}\x1b8"
+
+
+class Live:
+    def __init__(
+        self, config: pytest.Config, name: str, unit: str, devices: Mapping[str, Device]
+    ) -> None:
+        self._config, self._name, self._unit, self._devices = config, name, unit, devices
+        self._reporter = config.pluginmanager.get_plugin("terminalreporter")
+        self._in_worker = hasattr(config, "workerinput")
+        self._since = time.monotonic()
+        self._told: set[int] = set()
+        self._showing = False
+        self.echo: Callable[[str], None] | None = None
+        if config.getoption("capture", "no") in ("no", "tee-sys"):
+            self.echo = self._write
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._showing:
+            self._write(_BELOW.format(""))
+
+    def waiting(self, others: Sequence[Ticket]) -> None:
+        """Say once for each other run what this one waits for; not for its own workers."""
+        if time.monotonic() - self._since < _QUIET_S:
+            return
+        for other in others:
+            if other.pid not in self._told and other.run != run_id(self._config):
+                self._told.add(other.pid)
+                labels = ", ".join(
+                    self._devices[u].label for u in other.uuids if u in self._devices
+                )
+                why = "held by" if other.holds else "promised to"
+                who = f"{other.user} (pid {other.pid}, {other.case})"
+                self._write(f"\n{printable(f'{self._name} waits for {labels}, {why} {who}')}\n")
+
+    def running(self, jobs: Sequence[Job]) -> None:
+        elapsed_s = time.monotonic() - self._since
+        if elapsed_s < _QUIET_S or self._in_worker or self.echo or not self._is_terminal():
+            return
+        job = next((job for job in jobs if not job.broken), jobs[0])
+        samples = job.pacer.samples()
+        half = len(samples.seconds) // 2
+        if job.stopped or job.broken:
+            state = "tearing down"
+        elif recent_s := sum(samples.seconds[half:]):
+            rate = figure(sum(samples.items[half:]) / recent_s)
+            state = f"step {samples.steps}, about {rate} {self._unit}/s"
+        else:
+            state = "first step" if job.started else "setting up"
+        line = f"{self._name}: {state} ({elapsed_s:.0f} s)"
+        self._showing = True
+        self._write(_BELOW.format(line[: self._config.get_terminal_writer().fullwidth - 1]))
+
+    def _is_terminal(self) -> bool:
+        return bool(self._reporter and self._reporter.isatty())
+
+    def _write(self, text: str) -> None:
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        uncaptured: AbstractContextManager[None] = (
+            capture.global_and_fixture_disabled() if capture else nullcontext()
+        )
+        with uncaptured:
+            # Of a worker's two streams, only this one reaches the terminal.
+            stream = sys.stderr if self._in_worker else sys.stdout
+            encoding = stream.encoding or "utf-8"
+            stream.write(text.encode(encoding, "replace").decode(encoding))
+            stream.flush()

@@ -1,0 +1,44 @@
+"""Feeds the timed loop from the user's iterable."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from itertools import islice
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def prefetched(batches: object) -> int:
+    """How many batches a DataLoader's workers make ahead of time."""
+    workers, each = getattr(batches, "num_workers", 0), getattr(batches, "prefetch_factor", 0)
+    return workers * each if isinstance(workers, int) and isinstance(each, int) else 0
+
+
+def feed(batches: Iterable[_T]) -> Generator[_T, None, None]:
+    """The batches in their order, over and over, at the pace that their source can keep up.
+
+    A loader fills its queue during the slow first step, and that stock would let one that is too
+    slow pass for fast for a whole measurement. So the stock is moved into a line here, which stays
+    the same length: each batch that leaves it has to wait for a new one.
+    """
+    source = _endless(batches)
+    yield next(source)
+    line = deque(islice(source, prefetched(batches)))
+    for batch in source:
+        line.append(batch)
+        yield line.popleft()
+
+
+def _endless(batches: Iterable[_T]) -> Generator[_T, None, None]:
+    while True:
+        empty = True
+        for batch in batches:
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError(
+                "steps() got no batch: the iterable is empty, or is an iterator that has run out; "
+                "give one that can start again, such as a list or a DataLoader"
+            )

@@ -1,0 +1,216 @@
+"""The `gpubench` fixture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Literal, ParamSpec, SupportsFloat, TypeVar, overload
+
+import torch
+from torch import nn
+
+from pytest_gpubench.launch.messages import Assignment
+from pytest_gpubench.measure import model as models
+from pytest_gpubench.measure.batches import feed, prefetched
+from pytest_gpubench.measure.loop import Loop
+from pytest_gpubench.measure.tf32 import Tf32Guard
+from pytest_gpubench.precision import PRECISIONS
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class GpuBench:
+    """One rank's view of its case: its device and precision, and the timed loop."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        device: torch.device,
+        loop: Loop,
+        tf32: Tf32Guard,
+        metrics: dict[str, object],
+    ) -> None:
+        self._assignment, self._device, self._loop = assignment, device, loop
+        self._tf32, self._metrics = tf32, metrics
+        self._precision = PRECISIONS[assignment.precision]
+        self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
+        self._one: torch.Tensor | None = None
+        self._micro_batches = 1
+        self._reducing: list[nn.Module] = []
+
+    def __repr__(self) -> str:
+        return f"<gpubench on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def precision(self) -> str:
+        return self._assignment.precision
+
+    @property
+    def batch_size(self) -> int:
+        """For each rank."""
+        return self._assignment.batch_size
+
+    @property
+    def size(self) -> str:
+        """`full` or `tiny`."""
+        return self._assignment.sweep.size
+
+    @property
+    def rank(self) -> int:
+        return self._assignment.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._assignment.world_size
+
+    @overload
+    def steps(self, batches: None = None) -> Iterator[int]: ...
+    @overload
+    def steps(self, batches: Iterable[_T]) -> Iterator[_T]: ...
+    def steps(self, batches: Iterable[Any] | None = None) -> Iterator[Any]:
+        """The timed loop. It warms up, measures and stops at the same step on every rank.
+
+        Yields the batches, starting them again as needed, or else the step's number.
+        """
+        self._tf32.restore()
+        if batches is None:
+            yield from self._loop.run()
+        else:
+            source = feed(batches)
+            for _ in self._loop.run(min_steps=prefetched(batches)):
+                yield next(source)
+            source.close()
+        self._tf32.check()
+
+    def __call__(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Time `function(*args, **kwargs)` as the step, and give its last result."""
+        last: list[_T] = []
+        for _ in self.steps():
+            # Dropped first, or the peak memory would hold two results.
+            last.clear()
+            last.append(function(*args, **kwargs))
+        return last[0]
+
+    def count(self, items: SupportsFloat) -> None:
+        """Add to this step's items on this rank. A tensor is summed, and is not waited for."""
+        self._loop.count(items)
+
+    def accumulate(self, micro_batches: int) -> Iterator[int]:
+        """Loop over one step's micro-batches, scaling the loss and reducing only on the last."""
+        if micro_batches < 1:
+            raise ValueError(f"accumulate needs 1 micro-batch or more, not {micro_batches}")
+        self._micro_batches = micro_batches
+        try:
+            for index in range(micro_batches):
+                self._loop.micro_batches += 1
+                with ExitStack() as stack:
+                    for model in self._reducing if index < micro_batches - 1 else ():
+                        stack.enter_context(models.without_reduction(model))
+                    yield index
+        finally:
+            self._micro_batches = 1
+
+    def prepare(
+        self,
+        model: nn.Module,
+        *,
+        parallel: Literal["ddp", "fsdp", "none"] = "ddp",
+        offload: bool = False,
+        checkpoint: bool = False,
+        compile: bool = False,
+        blocks: models.Blocks = None,
+        find_unused_parameters: bool = False,
+    ) -> nn.Module:
+        """Move a model to the device and the precision's type, with rank 0's weights.
+
+        `blocks` names the classes that FSDP shards one by one and that `checkpoint` recomputes;
+        the default is the members of the model's outermost lists of layers. `offload` keeps FSDP's
+        shards in host memory. Make the optimizer afterwards, from the model that this returns.
+        """
+        if parallel not in ("ddp", "fsdp", "none"):
+            raise ValueError(f"prepare: parallel is 'ddp', 'fsdp' or 'none', not {parallel!r}")
+        if offload and parallel != "fsdp":
+            raise ValueError("prepare: offload=True needs parallel='fsdp'")
+        models.cast(model, getattr(torch, self._precision.weights))
+        if checkpoint:
+            models.checkpoint_blocks(models.find_blocks(model, blocks))
+        if parallel != "fsdp":
+            model.to(self.device)
+        trains = any(parameter.requires_grad for parameter in model.parameters())
+        if self.world_size > 1 and parallel == "ddp" and trains:
+            model = models.replicate(model, self.device, find_unused_parameters)
+            self._reducing.append(model)
+        elif self.world_size > 1:
+            models.copy_from_rank_zero(model, self.device)
+        if parallel == "fsdp":
+            models.shard(model, models.find_blocks(model, blocks), self.device, offload)
+            self._reducing.append(model)
+        if compile:
+            model.compile()
+        return model
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        """The module that was given to `prepare`."""
+        return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The precision's autocast, for the forward pass and the loss."""
+        if self._precision.autocast is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, getattr(torch, self._precision.autocast))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """The backward pass, scaled for fp16 and accumulation. A loss that is not finite fails."""
+        self._loop.note_loss(loss)
+        if self._micro_batches > 1:
+            loss = loss / self._micro_batches
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
+
+    def update(self, *optimizers: torch.optim.Optimizer, clip_norm: float | None = None) -> None:
+        """Unscale the gradients, clip their joint norm, step and zero them."""
+        if not optimizers:
+            raise TypeError("update needs an optimizer")
+        scaler = self._scaler
+        if clip_norm is not None:
+            if scaler:
+                for optimizer in optimizers:
+                    scaler.unscale_(optimizer)
+            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+            nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip_norm)
+        if scaler:
+            self._step_scaled(scaler, optimizers)
+        else:
+            for optimizer in optimizers:
+                optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+    def record(self, **metrics: SupportsFloat) -> None:
+        """Keep further numbers for the result, the last of each. `loss` must be finite."""
+        for name, value in metrics.items():
+            if name == "loss":
+                self._loop.note_loss(value)
+            if isinstance(value, torch.Tensor):
+                self._metrics[name] = value.detach().mean(dtype=torch.float64)
+            elif isinstance(value, SupportsFloat):
+                self._metrics[name] = float(value)
+            else:
+                raise TypeError(f"record takes numbers, and {name} is {value!r}")
+
+    def _step_scaled(
+        self, scaler: torch.GradScaler, optimizers: Iterable[torch.optim.Optimizer]
+    ) -> None:
+        # Scaling a one reads the scale without the wait that get_scale would add.
+        if self._one is None:
+            self._one = torch.ones((), device=self.device)
+        if not self._loop.knows_scale:
+            self._loop.note_scale(scaler.scale(self._one))
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        self._loop.note_scale(scaler.scale(self._one))

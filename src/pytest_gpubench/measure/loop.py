@@ -1,0 +1,223 @@
+"""The timed loop of one rank.
+
+A step is never synchronised. The loop puts a mark in the device's queue at the end of each sample,
+and leaves losses and counts on the device. It reads both once the device has got that far.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from pytest_gpubench.devices.backend import Runtime
+from pytest_gpubench.launch.channel import Channel, ChannelClosed
+from pytest_gpubench.launch.messages import Order, Progress, Ready
+
+# Samples that the host may queue beyond the one that the device is working on.
+_RUN_AHEAD = 2
+
+Kind = Literal["count", "loss", "scale"]
+
+
+class Diverged(ArithmeticError):
+    """The loss is NaN or infinite."""
+
+
+class Unmeasured(Exception):
+    """The test ended, but its timed loop had not."""
+
+
+class Abandoned(RuntimeError):
+    """The supervisor ended this rank's job."""
+
+
+@dataclass
+class _Block:
+    """The samples of one order, and the numbers noted during them, on their way from the device."""
+
+    ends: list[int] = field(default_factory=list)
+    marks: list[tuple[Any, Any]] = field(default_factory=list)
+    items: list[float] = field(default_factory=list)
+    notes: list[tuple[Kind, int, int, float | None]] = field(default_factory=list)
+    """Kind, step, sample and value; None stands for the next of `tensors`."""
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    fetched: torch.Tensor | None = None
+
+
+class Loop:
+    def __init__(self, runtime: Runtime, channel: Channel, batch_size: int) -> None:
+        self.micro_batches = 0
+        """Those of the current step, if it accumulates."""
+        self.knows_scale = False
+        """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
+        self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
+        self._state: Literal["new", "running", "complete"] = "new"
+        self._step = 0
+        self._items = 0.0
+        self._counted = False
+        self._block = _Block()
+        self._queued: deque[_Block] = deque()
+        self._scale: float | None = None
+        self._skipped_updates = 0
+
+    def run(self, min_steps: int = 0) -> Iterator[int]:
+        if self._state != "new":
+            raise RuntimeError("a case has one timed loop; put the second in a test of its own")
+        runtime, batch_size = self._runtime, self._batch_size
+        runtime.wait(runtime.mark())
+        self._channel.send(Ready(min_steps))
+        order = self._next_order()
+        self._state, self._counted, self.micro_batches = "running", False, 0
+        start = runtime.mark()
+        in_flight: deque[Any] = deque()
+        done = 0
+        while done < order.until:
+            end = min(done - done % order.stride + order.stride, order.until)
+            for self._step in range(done, end):
+                yield self._step
+                if not self._counted:
+                    self._items += batch_size * (self.micro_batches or 1)
+                self._counted, self.micro_batches = False, 0
+            done, block = end, self._block
+            if done == order.until and block.tensors:
+                block.fetched = torch.stack(block.tensors).to("cpu", non_blocking=True)
+            mark = runtime.mark()
+            block.ends.append(done)
+            block.marks.append((start, mark))
+            block.items.append(self._items)
+            start, self._items = mark, 0.0
+            in_flight.append(mark)
+            if len(in_flight) > _RUN_AHEAD:
+                runtime.wait(in_flight.popleft())
+            if done == order.until:
+                self._queued.append(block)
+                self._block = _Block()
+                self._report()
+                order = self._next_order()
+                # Reporting, and any wait for the order, belong to no step.
+                start = runtime.mark()
+        runtime.wait(start)
+        self._state = "complete"
+        self._report()
+
+    def count(self, items: Any) -> None:
+        if self._state != "running":
+            return
+        self._counted = True
+        if type(items) is int and items >= 0:
+            self._items += items
+        else:
+            self._note("count", items)
+
+    def note_loss(self, loss: Any) -> None:
+        if self._state == "running":
+            self._note("loss", loss)
+        else:
+            _check_loss(float(_scalar("loss", loss)), "outside the timed loop")
+
+    def note_scale(self, scale: torch.Tensor) -> None:
+        if self._state == "running":
+            self.knows_scale = True
+            self._note("scale", scale)
+
+    def check_complete(self) -> None:
+        if self._state == "new":
+            raise Unmeasured(
+                "it measured nothing; loop over gpubench.steps(), or call gpubench(fn)"
+            )
+        if self._state == "running":
+            raise Unmeasured(
+                f"it left its timed loop in step {self._step + 1}, before measuring had "
+                "ended; the loop stops by itself, and --gpubench-steps sets its length"
+            )
+
+    def salvage(self) -> None:
+        """After a failure, send the samples that the device has finished, if it still answers."""
+        if self._state == "running":
+            with suppress(Exception):
+                if self._block.ends:
+                    # The step that failed has no sample for its counts to go into.
+                    self._block.items.append(0.0)
+                    if self._block.tensors:
+                        self._block.fetched = torch.stack(self._block.tensors).cpu()
+                    self._queued.append(self._block)
+                self._block = _Block()
+                self._report(judge=False)
+
+    @staticmethod
+    def readable(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+        values: dict[str, float | None] = dict.fromkeys(metrics)
+        for name, metric in metrics.items():
+            with suppress(RuntimeError):  # The device may have failed since.
+                values[name] = value if math.isfinite(value := float(metric)) else None
+        return values
+
+    def _note(self, kind: Kind, value: Any) -> None:
+        block, scalar = self._block, _scalar(kind, value)
+        if isinstance(scalar, torch.Tensor) and scalar.device == self._runtime.device:
+            block.tensors.append(scalar)
+            block.notes.append((kind, self._step, len(block.ends), None))
+        else:
+            block.notes.append((kind, self._step, len(block.ends), float(scalar)))
+
+    def _next_order(self) -> Order:
+        try:
+            order: Order = self._channel.receive()
+        except ChannelClosed:
+            raise Abandoned("another rank of this job has failed") from None
+        return order
+
+    def _report(self, judge: bool = True) -> None:
+        runtime = self._runtime
+        progress = Progress(peak_bytes=runtime.peak_bytes())
+        try:
+            while self._queued and runtime.has_passed(self._queued[0].marks[-1][1]):
+                block = self._queued.popleft()
+                progress.losses += self._read_notes(block, judge)
+                progress.ends += block.ends
+                progress.seconds += (runtime.seconds(*marks) for marks in block.marks)
+                progress.items += block.items[: len(block.ends)]
+        finally:
+            progress.skipped_updates = self._skipped_updates
+            self._channel.send(progress)
+
+    def _read_notes(self, block: _Block, judge: bool) -> list[tuple[int, float]]:
+        """Add the counts to their samples, and give the block's last finite loss."""
+        fetched = iter([] if block.fetched is None else block.fetched.tolist())
+        last_loss = []
+        for kind, step, sample, known in block.notes:
+            value = next(fetched) if known is None else known
+            if kind == "scale":
+                # The scaler lowers its scale exactly when it skips an update.
+                self._skipped_updates += self._scale is not None and value < self._scale
+                self._scale = value
+            elif kind == "count" and 0 <= value < math.inf:
+                block.items[sample] += value
+            elif kind == "loss" and math.isfinite(value):
+                last_loss = [(step + 1, value)]
+            elif judge and kind == "count":
+                raise ValueError(f"gpubench.count got {value} in step {step + 1}")
+            elif judge:
+                _check_loss(value, f"in step {step + 1}")
+        return last_loss
+
+
+def _scalar(kind: Kind, value: Any) -> torch.Tensor | float:
+    """A copy, still on its device: the caller may go on to change the tensor in place."""
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    value = value.detach()
+    local = value.to_local() if hasattr(value, "to_local") else value
+    reduce = torch.sum if kind == "count" else torch.mean
+    return reduce(local, dtype=torch.float64)
+
+
+def _check_loss(loss: float, when: str) -> None:
+    if not math.isfinite(loss):
+        raise Diverged(f"the loss was {loss} {when}")

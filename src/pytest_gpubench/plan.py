@@ -1,0 +1,114 @@
+"""A run's options together with its hardware: what each case gets, and which cannot run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+import pytest
+
+from pytest_gpubench import requirements
+from pytest_gpubench.cases import Case, Sweep
+from pytest_gpubench.devices import inventory
+from pytest_gpubench.devices.backend import Backend
+from pytest_gpubench.host import usable_cores
+from pytest_gpubench.options import Options
+from pytest_gpubench.precision import PRECISIONS
+from pytest_gpubench.results.record import CaseResult, Hardware, Outcome, Settings
+from pytest_gpubench.results.weights import weight_for
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    backend: Backend
+    hardware: Hardware
+    sweep: Sweep
+    replicas: int | None
+    """None: as many as fit."""
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(
+            size=self.sweep.size,
+            gpus=self.sweep.gpu_counts,
+            replicas=self.replicas,
+            steps=self.options.steps,
+            max_failure_rate=self.options.max_failure_rate,
+        )
+
+    @cached_property
+    def threads(self) -> int:
+        """A device's share of the cores, the same however many devices are busy."""
+        chosen = os.environ.get("OMP_NUM_THREADS", "")
+        if chosen.isdecimal() and int(chosen):
+            return int(chosen)
+        return max(usable_cores() // len(self.hardware.devices), 1)
+
+    def replicas_of(self, case: Case) -> int:
+        fitting = len(self.hardware.devices) // case.gpus
+        return min(fitting, self.replicas or fitting)
+
+    def uses_tf32(self, case: Case) -> bool:
+        return PRECISIONS[case.precision].tf32 and all(d.tf32 for d in self.hardware.devices)
+
+    def reason_to_skip(self, case: Case) -> str | None:
+        devices, precision = self.hardware.devices, PRECISIONS[case.precision]
+        if case.gpus > len(devices):
+            return f"needs {case.gpus} devices, and the run has {len(devices)}"
+        if case.gpus > 1 and any(device.uuid.startswith("MIG-") for device in devices):
+            return "MIG instances cannot work together in one job"
+        for device in devices:
+            name = "a CPU" if self.backend.name == "cpu" else device.name
+            if precision.needs_tf32 and not device.tf32:
+                return f"{name} has no TF32"
+            if precision.needs_bf16 and not device.bf16:
+                return f"{name} has no bf16"
+        missing = filter(requirements.is_missing, case.marker.requires)
+        return next(map(requirements.advice, missing), None)
+
+    def blank_result(self, item: pytest.Function, case: Case, outcome: Outcome) -> CaseResult:
+        return CaseResult(
+            id=identity_of(item, self.sweep.size),
+            name=name_of(item),
+            precision=case.precision,
+            batch_size=case.batch_size,
+            gpus=case.gpus,
+            variant=case.variant,
+            unit=case.marker.unit,
+            weight=weight_for(self.options.weights, name_of(item), case.weight),
+            tolerance=case.marker.tolerance,
+            tf32=self.uses_tf32(case),
+            outcome=outcome,
+        )
+
+
+def make_plan(config: pytest.Config, options: Options) -> Plan:
+    count = max(options.gpus) if options.gpus else None
+    backend, hardware = inventory.choose(options.device, count, inventory.accelerators())
+    sweep = Sweep(
+        size=options.size or ("tiny" if backend.name == "cpu" else "full"),
+        gpu_counts=tuple(sorted(options.gpus or [len(hardware.devices)])),
+        batch_sizes=options.batch_size,
+    )
+    if options.replicas is None:
+        replicas = 1 if hasattr(config, "workerinput") else None
+    else:
+        replicas = options.replicas if isinstance(options.replicas, int) else None
+    return Plan(options, backend, hardware, sweep, replicas)
+
+
+def name_of(item: pytest.Function) -> str:
+    """What the reports call a case: `resnet50[fp16-bs128-4gpu]`."""
+    return ".".join([*class_names(item), item.name.removeprefix("test_")])
+
+
+def identity_of(item: pytest.Function, size: str) -> str:
+    """Unlike the node id, the same from any folder, and from a checkout as from the wheel."""
+    module = item.module.__name__.removeprefix("pytest_gpubench.")
+    return f"{'::'.join([module, *class_names(item), item.name])}@{size}"
+
+
+def class_names(item: pytest.Item) -> list[str]:
+    return [node.name for node in item.listchain() if isinstance(node, pytest.Class)]

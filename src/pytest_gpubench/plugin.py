@@ -1,0 +1,84 @@
+"""pytest's entry point. It only wires; what a benchmark needs is imported when one is found."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_gpubench import gpus_flag
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.options import Options, add_options, read_options
+from pytest_gpubench.session import Session
+
+if TYPE_CHECKING:
+    from pytest_gpubench.collection import Collection
+    from pytest_gpubench.launch.rank_session import RankSession
+    from pytest_gpubench.measure.fixture import GpuBench
+
+RANK: pytest.StashKey[RankSession] = pytest.StashKey()
+"""Present only in a rank."""
+_OPTIONS = pytest.StashKey[Options]()
+_COLLECTION: pytest.StashKey[Collection] = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str]
+) -> Generator[None, None, None]:
+    gpus_flag.hide_value(early_config, args)
+    yield
+    gpus_flag.rewrite(early_config, args)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "gpubench(precision, batch_size, gpus, unit, weight, requires, timeout, tolerance): "
+        "run this test as a benchmark, once for each precision, batch size and GPU count",
+    )
+    if RANK in config.stash:
+        return
+    try:
+        options = config.stash[_OPTIONS] = read_options(config)
+    except UserError as error:
+        raise pytest.UsageError(str(error)) from None
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Session(config, options), "gpubench-session")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+    config = metafunc.config
+    if not (
+        "gpubench" in metafunc.fixturenames or metafunc.definition.get_closest_marker("gpubench")
+    ):
+        yield
+    elif RANK in config.stash:
+        from pytest_gpubench.cases import parametrize
+
+        yield from parametrize(metafunc, config.stash[RANK].sweep)
+    else:
+        yield from _collection(config).parametrize(metafunc)
+
+
+@pytest.fixture
+def gpubench(request: pytest.FixtureRequest) -> GpuBench:
+    """This rank's device and precision, and the timed loop."""
+    if RANK not in request.config.stash:
+        pytest.fail("gpubench must be an argument of a plain pytest function", pytrace=False)
+    return request.config.stash[RANK].fixture
+
+
+def _collection(config: pytest.Config) -> Collection:
+    if _COLLECTION not in config.stash:
+        from pytest_gpubench.collection import Collection
+
+        config.stash[_COLLECTION] = Collection(config, config.stash[_OPTIONS])
+        config.pluginmanager.register(config.stash[_COLLECTION], "gpubench-collection")
+    return config.stash[_COLLECTION]

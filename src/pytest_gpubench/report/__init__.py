@@ -1,0 +1,1 @@
+"""Reports. Each one reads records and nothing else."""

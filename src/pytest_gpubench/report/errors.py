@@ -1,0 +1,35 @@
+"""Groups a run's failures, so that one fault is shown once."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pytest_gpubench.results.record import CaseResult, Failure, Outcome
+
+
+@dataclass
+class ErrorGroup:
+    first: Failure
+    outcome: Outcome
+    cases: Counter[str] = field(default_factory=Counter)
+    """Failed replicas, by the name of their case."""
+
+
+def group_errors(cases: Iterable[CaseResult]) -> list[ErrorGroup]:
+    groups: dict[object, ErrorGroup] = {}
+    for case in cases:
+        for replica in case.replicas:
+            if (failure := replica.failure) is None:
+                continue
+            if replica.outcome == "oom":
+                # Which allocation was the last straw is chance.
+                key: object = (failure.kind, case.id.partition("[")[0])
+            else:
+                detail = failure.message.partition("): ")[2].partition("\n")[0]
+                frames = re.findall(r'File "(.*)", line (\d+)', failure.traceback)
+                key = (failure.kind, re.sub(r"0x\w+|\d+", "", detail), *frames[:1], *frames[-1:])
+            groups.setdefault(key, ErrorGroup(failure, replica.outcome)).cases[case.name] += 1
+    return list(groups.values())

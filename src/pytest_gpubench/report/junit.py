@@ -1,0 +1,25 @@
+"""The properties of a case in JUnit XML."""
+
+from __future__ import annotations
+
+from pytest_gpubench.results.record import CaseResult, Hardware
+from pytest_gpubench.results.score import row_of
+
+
+def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, object]]:
+    """A figure that is unknown has no property."""
+    row = row_of(case)
+    values = {
+        "outcome": case.outcome,
+        "device": hardware.backend,
+        "perf": row.perf,
+        "unit": f"{case.unit}/s",
+        "n": row.n,
+        "fail": row.fail,
+        "ngpu": case.gpus,
+        "batch_size": case.batch_size,
+        "score": row.score,
+        "weight": row.weight,
+        "peak_memory_mib": row.peak_memory_mib,
+    }
+    return [(f"gpubench.{name}", value) for name, value in values.items() if value is not None]

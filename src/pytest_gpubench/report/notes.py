@@ -1,0 +1,32 @@
+"""What a reader should know before trusting a case's figure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_gpubench.precision import PRECISIONS
+from pytest_gpubench.results.record import CaseResult, Rate
+
+
+def unsettled_rates(case: CaseResult) -> list[Rate]:
+    return [r.rate for r in case.replicas if r.rate and not r.rate.settled]
+
+
+def notes_on(case: CaseResult) -> Iterator[tuple[str, str]]:
+    """Each note as a text that cases can share, and this case's own figure for it, if any."""
+    if rates := unsettled_rates(case):
+        yield "~ never settled", _doubt(rates)
+    if case.outcome == "skipped":
+        yield f"skipped, {case.reason}", ""
+    if case.replicas and PRECISIONS[case.precision].tf32 and not case.tf32:
+        yield "ran without TF32, which the device lacks", ""
+    if skipped := max((replica.skipped_updates for replica in case.replicas), default=0):
+        yield "the fp16 scaler skipped updates", str(skipped)
+    yield from ((note, "") for note in case.notes)
+
+
+def _doubt(rates: list[Rate]) -> str:
+    if drift := max((rate.drift or 0 for rate in rates), key=abs):
+        return f"step time drifted {drift:+.0%}"
+    margins = [rate.value / rate.low - 1 for rate in rates if rate.low]
+    return "too few steps" if len(margins) < len(rates) else f"+/-{max(margins):.1%}"

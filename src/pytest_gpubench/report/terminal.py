@@ -1,0 +1,193 @@
+"""The terminal summary: System, Breakdown, Scores and Errors."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pytest_gpubench.report.errors import group_errors
+from pytest_gpubench.report.notes import notes_on, unsettled_rates
+from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table
+from pytest_gpubench.results.record import CaseResult, Hardware, Run, Settings
+from pytest_gpubench.results.score import failure_rate, overall_score, row_of, scaling
+
+_COLUMNS = ("bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_memory", "score")
+# A log file has no width, though pytest takes it for 80 columns.
+_LEAST_WIDTH = 120
+_OUTPUT_LINES = 10
+_INTERRUPTED = 2
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str = ""
+    style: tuple[str, ...] = ()
+
+
+def header(hardware: Hardware, settings: Settings) -> list[str]:
+    return [f"gpubench: {_devices(hardware)}, {settings.size} size", *hardware.notes]
+
+
+def summary(run: Run, width: int) -> Iterator[Line]:
+    width = max(width, _LEAST_WIDTH)
+    sections = {
+        "System": _system(run),
+        "Breakdown": _breakdown(run, width),
+        "Scaling": _scaling(run, width),
+        "Scores": _scores(run),
+        "Errors": _errors(run),
+    }
+    for title, section in sections.items():
+        if lines := [Line(printable(line.text), line.style) for line in section]:
+            yield from (Line(title, ("bold",)), Line("-" * len(title)), *lines, Line())
+
+
+def _devices(hardware: Hardware) -> str:
+    if hardware.backend == "cpu":
+        return plural(len(hardware.devices), "CPU device")
+    models = Counter((device.name, device.memory_mib) for device in hardware.devices)
+    return ", ".join(
+        f"{count} x {name}" + (f" ({memory_mib} MiB)" if memory_mib else "")
+        for (name, memory_mib), count in models.items()
+    )
+
+
+def _system(run: Run) -> Iterator[Line]:
+    hardware, host = run.hardware, run.host
+    software = {"python": host.python, **hardware.libraries, "driver": hardware.driver}
+    facts = {
+        "devices": _devices(hardware),
+        "size": run.settings.size,
+        "host": f"{host.cpu}, {plural(host.cores, 'core')}, {host.memory_mib / 1024:.0f} GiB",
+        "software": ", ".join(f"{name} {version}" for name, version in software.items() if version),
+    }
+    if host.git:
+        facts["commit"] = host.git.commit[:12] + (", with changes" if host.git.dirty else "")
+    yield from (Line(f"{name + ':':10}{fact}") for name, fact in facts.items())
+    yield from (Line(note, ("yellow",)) for note in hardware.notes)
+
+
+def _breakdown(run: Run, width: int) -> Iterator[Line]:
+    names = _distinct_names(run.cases)
+    ran = [case for case in run.cases if case.replicas]
+    rows = [(*_COLUMNS, "weight"), *(_cells(case, names[case.id]) for case in ran)]
+    styles = [(), *(() if case.outcome == "ok" else ("red",) for case in ran)]
+    if ran:
+        for lines, style in zip(table(rows, {0, 5}, width), styles, strict=True):
+            yield from (Line(line, style) for line in lines)
+
+    remarks: defaultdict[str, list[str]] = defaultdict(list)
+    for case in run.cases:
+        for note, own in notes_on(case):
+            remarks[note].append(f"{names[case.id]} ({own})" if own else names[case.id])
+    if ran and remarks:
+        yield Line()
+    for remark, cases in sorted(remarks.items(), key=lambda pair: pair[0][0] != "~"):
+        yield from _listed(f"{remark}:", cases, width, ("yellow",))
+
+
+def _cells(case: CaseResult, name: str) -> tuple[str, ...]:
+    row = row_of(case)
+    perf = (
+        case.outcome if row.perf is None else "~" * bool(unsettled_rates(case)) + figure(row.perf)
+    )
+    return (
+        name,
+        str(row.fail),
+        str(row.n),
+        str(case.gpus),
+        perf,
+        f"{case.unit}/s",
+        percent(row.sem),
+        percent(row.std),
+        UNKNOWN if row.peak_memory_mib is None else f"{row.peak_memory_mib:.0f}",
+        figure(row.score),
+        f"{row.weight:.2f}",
+    )
+
+
+def _distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
+    """Names by id, with the module where two modules have a case of the same name."""
+    taken = Counter(case.name for case in cases)
+    return {
+        case.id: f"{case.id.partition('::')[0]}::{case.name}" if taken[case.name] > 1 else case.name
+        for case in cases
+    }
+
+
+def _scaling(run: Run, width: int) -> Iterator[Line]:
+    names = _distinct_names(run.cases)
+    rows = [
+        (
+            names[step.case.id],
+            f"{step.base.gpus} -> {step.case.gpus}",
+            f"{step.speedup:.2f}x",
+            f"{step.efficiency:.0%}",
+        )
+        for step in scaling(run.cases)
+    ]
+    if rows and len(run.settings.gpus) > 1:
+        laid_out = table([("bench", "ngpu", "speedup", "efficiency"), *rows], {0}, width)
+        yield from (Line(line) for lines in laid_out for line in lines)
+
+
+def _scores(run: Run) -> Iterator[Line]:
+    rows = [row_of(case) for case in run.cases]
+    rate, score = failure_rate(rows), overall_score(rows)
+    passed = run.exit_code == 0
+    shown = UNKNOWN if rate is None else f"{rate:.2f}%"
+    verdict = Line(f"Failure rate: {shown} ({'PASS' if passed else 'FAIL'})")
+    yield Line(verdict.text, ("bold", "green" if passed else "red"))
+    yield Line(f"Score:        {figure(score)}", ("bold",))
+
+    weighted = sum(row.weight > 0 for row in rows if row.n)
+    skipped = sum(row.weight > 0 for row in rows if not row.n)
+    partial = f"{skipped} skipped, so it is partial" if skipped else "none skipped"
+    yield Line(f"The score covers {plural(weighted, 'weighted case')}; {partial}.")
+    devices = len(run.hardware.devices)
+    idle = {len(c.replicas) for c in run.cases if 0 < len(c.replicas) * c.gpus < devices}
+    if idle:
+        counts = " or ".join(map(str, sorted(idle)))
+        noun = "replica" if idle == {1} else "replicas"
+        yield Line(f"Cases that did not fill the {devices} devices are scored for {counts} {noun}.")
+    yield from (Line(note, ("yellow",)) for note in (*_reasons(run), *run.notes))
+
+
+def _reasons(run: Run) -> Iterator[str]:
+    """Why the verdict is not what the failure rate suggests."""
+    failed = [case for case in run.cases if row_of(case).fail]
+    expected = sum(case.expected_failure for case in failed)
+    if expected:
+        yield f"{plural(expected, 'case')} failed as an xfail mark expects."
+    if run.exit_code in (None, _INTERRUPTED):
+        yield "The run was cut short, so these figures are for a part of it."
+    elif run.exit_code == 0 and len(failed) > expected:
+        yield f"Failures of up to {run.settings.max_failure_rate:g}% are tolerated."
+    elif run.exit_code and len(failed) == expected:
+        yield "No benchmark failed unexpectedly, but something else in the run did."
+
+
+def _errors(run: Run) -> Iterator[Line]:
+    for index, group in enumerate(group_errors(run.cases)):
+        failure = group.first
+        if index:
+            yield Line()
+        outcome = "" if group.outcome == "error" else f" ({group.outcome})"
+        yield Line(f"{group.cases.total()} x {failure.kind}{outcome}", ("bold", "red"))
+        if len(group.cases) > 1:
+            cases = [f"{name} x {count}" for name, count in group.cases.items()]
+            yield from _listed("  in", cases, _LEAST_WIDTH, ())
+        yield from (Line(f"  {line}") for line in failure.message.splitlines())
+        shown = [*failure.traceback.splitlines(), *failure.output.splitlines()[-_OUTPUT_LINES:]]
+        yield from (Line(f"  | {line[:1000]}") for line in shown)
+
+
+def _listed(head: str, entries: list[str], width: int, style: tuple[str, ...]) -> list[Line]:
+    lines = [head]
+    for entry in entries:
+        if len(lines[-1]) + len(entry) + 2 > width:
+            lines.append("   ")
+        lines[-1] += f" {entry},"
+    lines[-1] = lines[-1].removesuffix(",")
+    return [Line(line, style) for line in lines]

@@ -1,0 +1,1 @@
+"""Records and their statistics: plain data and functions, with no pytest and no torch."""

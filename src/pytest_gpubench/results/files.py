@@ -1,0 +1,44 @@
+"""Reading files as people save them, and writing files that are never left half done."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+
+from pytest_gpubench.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain line ends."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif 0 in data[:2]:
+        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UserError(f"cannot read {path}: it is not text; save it as UTF-8")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that a kill or a full disk leaves the old one."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)  # A pipe or a device, such as /dev/stdout.
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".gpubench-{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

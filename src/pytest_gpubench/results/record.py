@@ -1,0 +1,152 @@
+"""The record of a run. It feeds every report, crosses xdist, and is the stored format.
+
+docs/results.md describes each field. Stored runs must open in every later release, so a field is
+only ever added, with a default; any other change needs a new version and a migration.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT = "pytest-gpubench"
+VERSION = 1
+
+Outcome = Literal["ok", "oom", "diverged", "timeout", "crashed", "error", "skipped"]
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    uuid: str
+    label: str
+    """What a person calls it: "GPU 2", by the vendor tool's numbering."""
+    name: str
+    memory_mib: int | None = None
+    tf32: bool = False
+    bf16: bool = True
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    backend: str
+    devices: tuple[Device, ...]
+    driver: str | None = None
+    libraries: dict[str, str] = {}
+    """Versions as torch reports them in a rank: its own, CUDA's, cuDNN's and NCCL's."""
+    notes: tuple[str, ...] = ()
+
+
+class Git(Struct, frozen=True, kw_only=True):
+    commit: str
+    branch: str | None
+    dirty: bool
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    name: str
+    os: str
+    python: str
+    cpu: str
+    cores: int
+    memory_mib: int
+    packages: dict[str, str]
+    environment: dict[str, str]
+    git: Git | None
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    size: str
+    gpus: tuple[int, ...]
+    replicas: int | None
+    """None: as many as fit."""
+    steps: int | None
+    max_failure_rate: float
+
+
+class Samples(Struct, frozen=True, kw_only=True):
+    """A job's timed steps from the first on, warm-up included, with its ranks' items added up."""
+
+    steps: int = 0
+    steps_per_sample: int = 1
+    seconds: tuple[float, ...] = ()
+    items: tuple[float, ...] = ()
+
+
+class Rate(Struct, frozen=True, kw_only=True):
+    """Items a second. `low` to `high` is the 95% interval; `std` and `sem` are fractions."""
+
+    value: float
+    low: float | None
+    high: float | None
+    std: float | None
+    sem: float | None
+    warmup_steps: int
+    measured_steps: int
+    settled: bool
+    drift: float | None
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    rank: int
+    kind: str
+    """The exception's class, the signal's name or the like. Errors are grouped by it."""
+    message: str
+    traceback: str = ""
+    output: str = ""
+
+
+class Replica(Struct, frozen=True, kw_only=True):
+    devices: tuple[str, ...]
+    """UUIDs, by rank."""
+    outcome: Outcome
+    rate: Rate | None = None
+    samples: Samples = Samples()
+    peak_memory_mib: float | None = None
+    losses: tuple[tuple[int, float], ...] = ()
+    """Rank 0's loss after some of the steps."""
+    skipped_updates: int = 0
+    """Optimizer steps that the fp16 scaler skipped, warm-up included."""
+    metrics: dict[str, float | None] = {}
+    failure: Failure | None = None
+
+
+class CaseResult(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    precision: str
+    batch_size: int
+    gpus: int
+    variant: str
+    unit: str
+    weight: float
+    tolerance: float | None = None
+    tf32: bool = False
+    """Whether TF32 was really on."""
+    outcome: Outcome
+    reason: str | None = None
+    """Why it was skipped, or why its failure was expected."""
+    expected_failure: bool = False
+    replicas: tuple[Replica, ...] = ()
+    notes: tuple[str, ...] = ()
+    duration_s: float = 0.0
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    started_at: str
+    exit_code: int | None
+    """None while the run goes on, and for one that was killed."""
+    settings: Settings
+    hardware: Hardware
+    host: Host
+    cases: tuple[CaseResult, ...]
+    notes: tuple[str, ...] = ()
+
+
+class Entry(Struct, frozen=True):
+    """A case's result on its way to the process that reports, with what that process lacks."""
+
+    position: int
+    case: CaseResult
+    hardware: Hardware
+    settings: Settings

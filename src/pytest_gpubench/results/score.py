@@ -1,0 +1,87 @@
+"""The figures of the breakdown, and the scores."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from pytest_gpubench.results.record import CaseResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One case's figures. None is unknown; `sem` and `std` are fractions of `perf`."""
+
+    n: int
+    fail: int
+    score: float | None
+    weight: float
+    perf: float | None = None
+    sem: float | None = None
+    std: float | None = None
+    peak_memory_mib: float | None = None
+
+
+@dataclass(frozen=True)
+class Scaling:
+    case: CaseResult
+    base: CaseResult
+    speedup: float
+    efficiency: float
+
+
+def row_of(case: CaseResult) -> Row:
+    rates = [r.rate for r in case.replicas if r.outcome == "ok" and r.rate]
+    peaks = [r.peak_memory_mib for r in case.replicas if r.peak_memory_mib is not None]
+    perf = fmean(rate.value for rate in rates) if rates else None
+    errors = [rate.sem * rate.value for rate in rates if rate.sem is not None]
+    sem = std = None
+    if perf and len(errors) == len(rates):
+        sem = math.hypot(*errors) / len(rates) / perf
+        # All steps of all replicas as one pool: the spread within each, plus that between them.
+        variances = (((r.std or 0) * r.value) ** 2 + (r.value - perf) ** 2 for r in rates)
+        std = math.sqrt(fmean(variances)) / perf
+    return Row(
+        n=len(case.replicas),
+        fail=len(case.replicas) - len(rates),
+        score=(perf or 0.0) * len(rates) if case.replicas else None,
+        weight=case.weight,
+        perf=perf,
+        sem=sem,
+        std=std,
+        peak_memory_mib=max(peaks, default=None),
+    )
+
+
+def overall_score(rows: Iterable[Row]) -> float | None:
+    """exp(sum(w ln(score + 1)) / sum(w)) over the cases that ran; None if those weigh nothing."""
+    ran = [row for row in rows if row.n]
+    total = sum(row.weight for row in ran)
+    if not total:
+        return None
+    return math.exp(sum(row.weight * math.log1p(row.score or 0) for row in ran) / total)
+
+
+def failure_rate(rows: Sequence[Row]) -> float | None:
+    """Failed replicas in percent; None if none ran."""
+    total = sum(row.n for row in rows)
+    return 100 * sum(row.fail for row in rows) / total if total else None
+
+
+def scaling(cases: Iterable[CaseResult]) -> list[Scaling]:
+    """Each case against the one that differs only in having the fewest devices."""
+    families: defaultdict[object, list[tuple[CaseResult, float]]] = defaultdict(list)
+    for case in cases:
+        if perf := row_of(case).perf:
+            function = case.id.partition("[")[0]
+            families[function, case.precision, case.batch_size, case.variant].append((case, perf))
+    result = []
+    for family in families.values():
+        (base, base_perf), *larger = sorted(family, key=lambda pair: pair[0].gpus)
+        for case, perf in larger:
+            speedup = perf / base_perf
+            result.append(Scaling(case, base, speedup, speedup * base.gpus / case.gpus))
+    return result

@@ -1,0 +1,42 @@
+"""A file of weights that replace the declared ones."""
+
+from __future__ import annotations
+
+import math
+import re
+import tomllib
+from pathlib import Path
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.results.files import read_text
+
+Weights = tuple[tuple[str, float], ...]
+"""Patterns and their weights, in the file's order."""
+
+
+def read_weights(path: Path) -> Weights:
+    try:
+        table = tomllib.loads(read_text(path)).get("weights")
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f'{path} is not TOML ({error}); write lines like "bert*" = 3') from error
+    if not isinstance(table, dict):
+        raise UserError(f"{path} has no [weights] table")
+    for pattern, weight in table.items():
+        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+            raise UserError(f"{path}: {pattern!r} has {weight!r}, not a number of 0 or more")
+    return tuple((pattern, float(weight)) for pattern, weight in table.items())
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*` and `?` are wildcards. Brackets are plain text, since every case's name has them.
+
+    A pattern may leave out the brackets and what is in them, and may keep the `test_` prefix.
+    """
+    wild = {"*": ".*", "?": "."}
+    text = re.sub(r"\*+", "*", pattern.strip().removeprefix("test_"))
+    expression = "".join(wild.get(letter) or re.escape(letter) for letter in text)
+    return any(re.fullmatch(expression, form) for form in (name, name.partition("[")[0]))
+
+
+def weight_for(weights: Weights, name: str, declared: float) -> float:
+    return next((weight for pattern, weight in weights[::-1] if matches(pattern, name)), declared)
