@@ -68,10 +68,9 @@ def parametrize(metafunc: pytest.Metafunc, sweep: Sweep) -> Generator[None, None
 
     cases: dict[tuple[object, ...], tuple[Case, internals.Call]] = {}
     for call in internals.planned_calls(metafunc):
-        if any(_is_unset(call.params[name]) for name in given):
-            raise UserError("a parametrization has an empty list of values, so nothing would run")
         others = {name: call.params[name] for name in given if name not in AXES}
-        axes = {**_DEFAULTS, **marker.axes, **{a: call.params[a] for a in AXES if a in given}}
+        values = {a: call.params[a] for a in AXES if a in given}
+        axes = {**_DEFAULTS, **marker.axes, **values}
         variant = _variant(call, groups)
         for case in _expand(marker, axes, others, variant, sweep):
             key = (repr(case), *(_identity(others[name]) for name in sorted(others)))
@@ -135,7 +134,3 @@ def _variant(call: internals.Call, groups: list[tuple[str, ...]]) -> str:
 
 def _identity(value: object) -> object:
     return (type(value), value) if isinstance(value, str | int | float) else id(value)
-
-
-def _is_unset(value: object) -> bool:
-    return type(value).__name__ == "NotSetType"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_gpubench import cases, gpus_flag, options
+from pytest_gpubench import cases, options
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.plan import Plan, identity_of, make_plan
 from pytest_gpubench.report.terminal import header
@@ -39,11 +39,8 @@ class Collection:
             self._bad_markers.append(f"{metafunc.definition.nodeid}: {error}")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if case := cases.case_of(item):
-            if reason := self._plan.reason_to_skip(case):
-                item.add_marker(pytest.mark.skip(reason=reason))
-        elif item.get_closest_marker("gpubench") and not self._bad_markers:
-            self._bad_markers.append(f"{item.nodeid}: a benchmark must be a plain pytest function")
+        if (case := cases.case_of(item)) and (reason := self._plan.reason_to_skip(case)):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -70,12 +67,14 @@ class Collection:
     def _check(self, items: list[pytest.Item]) -> None:
         if self._bad_markers:
             raise UserError(self._bad_markers[0])
+        for item in items:
+            if item.get_closest_marker("gpubench") and not cases.case_of(item):
+                raise UserError(f"{item.nodeid}: a benchmark must be a plain pytest function")
         selected = _cases(items)
         if self._bad_machine and (selected or not items):
             raise UserError(self._bad_machine)
         if not selected:
             return
-        gpus_flag.check_unclaimed(self._config)
         _check_identities(selected, self._plan)
         if not any(self._config.getoption(name) for name in ("collectonly", "setuponly")):
             options.check_junit_path(self._config)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import pytest
 
 from pytest_gpubench import internals
-from pytest_gpubench.errors import UserError
 
 _REWRITTEN = pytest.StashKey[bool]()
 
@@ -31,13 +30,14 @@ def rewrite(config: pytest.Config, args: list[str]) -> None:
         config.stash[_REWRITTEN] = True
 
 
-def check_unclaimed(config: pytest.Config) -> None:
+def clash(config: pytest.Config) -> str | None:
     """A project whose `--gpus` came too late to be parsed must not silently get its default."""
     if _REWRITTEN in config.stash and internals.defines_option(config, "--gpus"):
-        raise UserError(
+        return (
             "--gpus is also defined by a conftest.py that pytest loads after it reads the command "
             "line: name that file's folder to set the project's option, or use --gpubench-gpus"
         )
+    return None
 
 
 def _positions(args: list[str]) -> list[int]:

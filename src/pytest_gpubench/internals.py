@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
 
@@ -99,3 +101,9 @@ def replace_calls(metafunc: pytest.Metafunc, calls: Sequence[Call]) -> None:
         )
         for call in calls
     ]
+
+
+def discard_junit(config: pytest.Config) -> None:
+    """Keep pytest from writing its JUnit file."""
+    if writer := config.stash.get(xml_key, None):
+        writer.logfile = os.devnull

@@ -10,7 +10,7 @@ import pytest
 from pytest_gpubench import gpus_flag
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.options import Options, add_options, read_options
-from pytest_gpubench.session import Session
+from pytest_gpubench.session import Session, refuse
 
 if TYPE_CHECKING:
     from pytest_gpubench.collection import Collection
@@ -65,6 +65,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, No
         yield from parametrize(metafunc, config.stash[RANK].sweep)
     else:
         yield from _collection(config).parametrize(metafunc)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    # A unittest method never passes through pytest_generate_tests.
+    if RANK not in item.config.stash and item.get_closest_marker("gpubench"):
+        _collection(item.config)
+
+
+def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
+    if RANK not in session.config.stash and (problem := gpus_flag.clash(session.config)):
+        items.clear()
+        refuse(session, problem)
 
 
 @pytest.fixture

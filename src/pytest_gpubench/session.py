@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpubench import internals
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.options import Options
+from pytest_gpubench.options import Options, check_junit_path
 
 if TYPE_CHECKING:
     from pytest_gpubench.ledger import Ledger
     from pytest_gpubench.results.record import Run
 
 _REFUSAL = "gpubench_refusal"
+_REFUSED = pytest.StashKey[bool]()
 
 
 def run_id(config: pytest.Config) -> str:
@@ -33,6 +35,7 @@ def refuse(session: pytest.Session, message: str) -> None:
     """End the run with one line. A worker cannot raise: xdist would call that a crash."""
     output = getattr(session.config, "workeroutput", None)
     if output is None:
+        session.config.stash[_REFUSED] = True
         raise pytest.UsageError(message)
     output[_REFUSAL] = message
 
@@ -64,6 +67,11 @@ class Session:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """The innermost wrapper: after others have set the exit code, and before the summary."""
+        if self._errors or _REFUSED in self._config.stash:
+            try:
+                check_junit_path(self._config)
+            except UserError:
+                internals.discard_junit(self._config)
         yield
         if self._errors:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR

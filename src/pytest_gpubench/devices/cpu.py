@@ -40,6 +40,7 @@ class CpuRuntime:
     """Work is done when its call returns, so a mark is the time. Memory is the rank's growth."""
 
     collective = "gloo"
+    mark = staticmethod(time.perf_counter)
 
     def __init__(self) -> None:
         import torch
@@ -47,9 +48,6 @@ class CpuRuntime:
         self.device = torch.device("cpu")
         self._process = psutil.Process()
         self._start_bytes: int = self._process.memory_info().rss
-
-    def mark(self) -> float:
-        return time.perf_counter()
 
     def has_passed(self, mark: float) -> bool:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from pytest_gpubench.errors import UserError
@@ -19,8 +20,10 @@ def probe(toolkit: str) -> dict[str, str]:
     except RuntimeError as error:
         raise UserError(f"torch {torch.__version__} says: {error}") from error
     libraries = {toolkit: str(version)}
-    if cudnn := torch.backends.cudnn.version():
-        libraries["cudnn" if toolkit == "cuda" else "miopen"] = str(cudnn)
+    # A cuDNN that does not fit fails the cases that use it, with its own message.
+    with suppress(RuntimeError):
+        if cudnn := torch.backends.cudnn.version():
+            libraries["cudnn" if toolkit == "cuda" else "miopen"] = str(cudnn)
     if torch.distributed.is_nccl_available():
         libraries["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return libraries
@@ -40,7 +43,7 @@ class GpuRuntime:
         seen = str(torch.cuda.get_device_properties(index).uuid)
         if uuid is not None and seen != uuid.removeprefix("GPU-"):
             raise RuntimeError(f"this rank leased {uuid}, but torch gives it GPU-{seen}")
-        self._peak_bytes = 0
+        self._peak_bytes: int | None = None
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
@@ -56,14 +59,18 @@ class GpuRuntime:
     def seconds(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end)) / 1000
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self) -> int | None:
         # The benchmark may reset the allocator's own peak.
-        self._peak_bytes = max(self._peak_bytes, self._statistic("reserved_bytes", "peak"))
+        if (peak := self._statistic("reserved_bytes", "peak")) is not None:
+            self._peak_bytes = max(self._peak_bytes or 0, peak)
         return self._peak_bytes
 
-    def held_bytes(self) -> int:
+    def held_bytes(self) -> int | None:
         return self._statistic("allocated_bytes", "current")
 
-    def _statistic(self, name: str, which: str) -> int:
-        # Cheaper than max_memory_reserved, which first flattens and sorts every statistic.
-        return int(self._cuda.memory_stats_as_nested_dict(self.device)[name]["all"][which])
+    def _statistic(self, name: str, which: str) -> int | None:
+        try:
+            # Cheaper than max_memory_reserved, which first flattens and sorts every statistic.
+            return int(self._cuda.memory_stats_as_nested_dict(self.device)[name]["all"][which])
+        except RuntimeError:
+            return None  # A pluggable allocator keeps no statistics.

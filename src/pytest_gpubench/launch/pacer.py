@@ -13,8 +13,12 @@ from pytest_gpubench.results.record import Rate, Samples
 
 # Beyond this many samples neighbours are merged, which bounds the work and the stored size.
 _MOST_SAMPLES = 1024
-_SHORTEST_ORDER_S = 0.025
+# Each order costs a rank one message, which takes some 100 microseconds.
+_SHORTEST_ORDER_S = 0.1
 _LONGEST_ORDER_S = 0.5
+_UNMEASURED_ORDER_S = 0.02
+# The rule is asked again once the series has grown by this factor.
+_GROWTH = 1.05
 
 
 class _Series:
@@ -58,6 +62,7 @@ class Pacer:
         self._last_step: int | None = None
         self._order = Order(until=0, stride=1)
         self._order_steps = 1
+        self._judged_steps = 0
         self._stride = 1
         self._step_s = math.inf
         self._final: Samples | None = None
@@ -88,8 +93,9 @@ class Pacer:
             recent = samples.seconds[-max(len(samples.seconds) // 4, 1) :]
             self._step_s = max(fmean(recent) / samples.steps_per_sample, 1e-9)
         if self._exact_steps is None:
-            if stopping.is_finished(samples, self._limits):
-                self._final = samples
+            if samples.steps >= _GROWTH * self._judged_steps:
+                self._judged_steps = samples.steps
+                self._final = samples if stopping.is_finished(samples, self._limits) else None
         elif self._last_step is None:
             if stopping.is_warm(samples, self._limits):
                 self._fit_stride(self._order.until + self._exact_steps)
@@ -100,11 +106,11 @@ class Pacer:
 
     def next_order(self) -> Order:
         done = self._order.until
-        # Orders grow with the run, so that looking at the samples stays a small share of it.
-        fitting = min(
-            max(done / 20, _SHORTEST_ORDER_S / self._step_s), _LONGEST_ORDER_S / self._step_s
-        )
-        self._order_steps = max(min(int(fitting), 4 * self._order_steps), 1)
+        if self.finished or done >= (self._last_step or math.inf):
+            order_s = _UNMEASURED_ORDER_S
+        else:
+            order_s = min(max((done + 1) * self._step_s / 20, _SHORTEST_ORDER_S), _LONGEST_ORDER_S)
+        self._order_steps = max(min(int(order_s / self._step_s), 3 * self._order_steps), 1)
         until = done + self._order_steps
         if self._last_step is None:
             self._fit_stride(until)

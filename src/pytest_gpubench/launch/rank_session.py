@@ -63,9 +63,9 @@ class RankSession:
         self._assignment, self._runtime, self._channel = assignment, runtime, channel
         self._stacks, self._pid = stacks, os.getpid()
         self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
-        self._loop = Loop(runtime, channel, assignment.batch_size)
+        self._loop = Loop(runtime, channel, assignment.batch_size, self._tf32)
         self._metrics: dict[str, object] = {}
-        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._tf32, self._metrics)
+        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._metrics)
         self._collected: list[pytest.Item] = []
         self._properties: list[tuple[str, str]] = []
         self._warnings: list[Caught] = []

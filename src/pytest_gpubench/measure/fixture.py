@@ -13,7 +13,6 @@ from pytest_gpubench.launch.messages import Assignment
 from pytest_gpubench.measure import model as models
 from pytest_gpubench.measure.batches import feed, prefetched
 from pytest_gpubench.measure.loop import Loop
-from pytest_gpubench.measure.tf32 import Tf32Guard
 from pytest_gpubench.precision import PRECISIONS
 
 _P = ParamSpec("_P")
@@ -28,11 +27,10 @@ class GpuBench:
         assignment: Assignment,
         device: torch.device,
         loop: Loop,
-        tf32: Tf32Guard,
         metrics: dict[str, object],
     ) -> None:
         self._assignment, self._device, self._loop = assignment, device, loop
-        self._tf32, self._metrics = tf32, metrics
+        self._metrics = metrics
         self._precision = PRECISIONS[assignment.precision]
         self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
@@ -77,15 +75,9 @@ class GpuBench:
 
         Yields the batches, starting them again as needed, or else the step's number.
         """
-        self._tf32.restore()
         if batches is None:
-            yield from self._loop.run()
-        else:
-            source = feed(batches)
-            for _ in self._loop.run(min_steps=prefetched(batches)):
-                yield next(source)
-            source.close()
-        self._tf32.check()
+            return self._loop.run()
+        return self._feed(batches)
 
     def __call__(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Time `function(*args, **kwargs)` as the step, and give its last result."""
@@ -201,6 +193,12 @@ class GpuBench:
                 self._metrics[name] = float(value)
             else:
                 raise TypeError(f"record takes numbers, and {name} is {value!r}")
+
+    def _feed(self, batches: Iterable[_T]) -> Iterator[_T]:
+        source = feed(batches)
+        for _ in self._loop.run(min_steps=prefetched(batches)):
+            yield next(source)
+        source.close()
 
     def _step_scaled(
         self, scaler: torch.GradScaler, optimizers: Iterable[torch.optim.Optimizer]

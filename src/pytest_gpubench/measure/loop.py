@@ -18,9 +18,7 @@ import torch
 from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Order, Progress, Ready
-
-# Samples that the host may queue beyond the one that the device is working on.
-_RUN_AHEAD = 2
+from pytest_gpubench.measure.tf32 import Tf32Guard
 
 Kind = Literal["count", "loss", "scale"]
 
@@ -41,9 +39,9 @@ class Abandoned(RuntimeError):
 class _Block:
     """The samples of one order, and the numbers noted during them, on their way from the device."""
 
-    ends: list[int] = field(default_factory=list)
-    marks: list[tuple[Any, Any]] = field(default_factory=list)
-    items: list[float] = field(default_factory=list)
+    start: Any = None
+    samples: list[tuple[int, Any, int]] = field(default_factory=list)
+    """Steps done, the mark, and the items that were counted on the host."""
     notes: list[tuple[Kind, int, int, float | None]] = field(default_factory=list)
     """Kind, step, sample and value; None stands for the next of `tensors`."""
     tensors: list[torch.Tensor] = field(default_factory=list)
@@ -51,15 +49,18 @@ class _Block:
 
 
 class Loop:
-    def __init__(self, runtime: Runtime, channel: Channel, batch_size: int) -> None:
+    def __init__(
+        self, runtime: Runtime, channel: Channel, batch_size: int, tf32: Tf32Guard
+    ) -> None:
         self.micro_batches = 0
         """Those of the current step, if it accumulates."""
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
         self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
+        self._tf32 = tf32
         self._state: Literal["new", "running", "complete"] = "new"
         self._step = 0
-        self._items = 0.0
+        self._items = 0
         self._counted = False
         self._block = _Block()
         self._queued: deque[_Block] = deque()
@@ -70,41 +71,44 @@ class Loop:
         if self._state != "new":
             raise RuntimeError("a case has one timed loop; put the second in a test of its own")
         runtime, batch_size = self._runtime, self._batch_size
-        runtime.wait(runtime.mark())
+        mark, wait = runtime.mark, runtime.wait
+        self._tf32.restore()
+        wait(mark())
         self._channel.send(Ready(min_steps))
-        order = self._next_order()
+        order, _ = self._next_order()
         self._state, self._counted, self.micro_batches = "running", False, 0
-        start = runtime.mark()
-        in_flight: deque[Any] = deque()
+        # The device may be working on one sample with two more queued, and no further behind.
+        start = last = before_last = mark()
         done = 0
         while done < order.until:
-            end = min(done - done % order.stride + order.stride, order.until)
-            for self._step in range(done, end):
-                yield self._step
-                if not self._counted:
+            block, until, stride = self._block, order.until, order.stride
+            block.start, samples = start, block.samples
+            while done < until:
+                self._step = done
+                yield done
+                done += 1
+                if self._counted:
+                    self._counted = False
+                else:
                     self._items += batch_size * (self.micro_batches or 1)
-                self._counted, self.micro_batches = False, 0
-            done, block = end, self._block
-            if done == order.until and block.tensors:
-                block.fetched = torch.stack(block.tensors).to("cpu", non_blocking=True)
-            mark = runtime.mark()
-            block.ends.append(done)
-            block.marks.append((start, mark))
-            block.items.append(self._items)
-            start, self._items = mark, 0.0
-            in_flight.append(mark)
-            if len(in_flight) > _RUN_AHEAD:
-                runtime.wait(in_flight.popleft())
-            if done == order.until:
-                self._queued.append(block)
-                self._block = _Block()
-                self._report()
-                order = self._next_order()
-                # Reporting, and any wait for the order, belong to no step.
-                start = runtime.mark()
-        runtime.wait(start)
+                self.micro_batches = 0
+                if done == until and block.tensors:
+                    block.fetched = torch.stack(block.tensors).to("cpu", non_blocking=True)
+                if done == until or done % stride == 0:
+                    end = mark()
+                    samples.append((done, end, self._items))
+                    self._items = 0
+                    wait(before_last)
+                    before_last, last = last, end
+            self._queued.append(block)
+            self._block = _Block()
+            self._report()
+            order, waited = self._next_order()
+            start = mark() if waited else last
+        wait(last)
         self._state = "complete"
         self._report()
+        self._tf32.check()
 
     def count(self, items: Any) -> None:
         if self._state != "running":
@@ -141,9 +145,7 @@ class Loop:
         """After a failure, send the samples that the device has finished, if it still answers."""
         if self._state == "running":
             with suppress(Exception):
-                if self._block.ends:
-                    # The step that failed has no sample for its counts to go into.
-                    self._block.items.append(0.0)
+                if self._block.samples:
                     if self._block.tensors:
                         self._block.fetched = torch.stack(self._block.tensors).cpu()
                     self._queued.append(self._block)
@@ -162,32 +164,39 @@ class Loop:
         block, scalar = self._block, _scalar(kind, value)
         if isinstance(scalar, torch.Tensor) and scalar.device == self._runtime.device:
             block.tensors.append(scalar)
-            block.notes.append((kind, self._step, len(block.ends), None))
+            block.notes.append((kind, self._step, len(block.samples), None))
         else:
-            block.notes.append((kind, self._step, len(block.ends), float(scalar)))
+            block.notes.append((kind, self._step, len(block.samples), float(scalar)))
 
-    def _next_order(self) -> Order:
+    def _next_order(self) -> tuple[Order, bool]:
+        """The next order, and whether it had to be waited for: that time belongs to no step."""
         try:
-            order: Order = self._channel.receive()
+            if order := self._channel.poll():
+                return order, False
+            return self._channel.receive(), True
         except ChannelClosed:
             raise Abandoned("another rank of this job has failed") from None
-        return order
 
     def _report(self, judge: bool = True) -> None:
         runtime = self._runtime
         progress = Progress(peak_bytes=runtime.peak_bytes())
         try:
-            while self._queued and runtime.has_passed(self._queued[0].marks[-1][1]):
+            while self._queued and runtime.has_passed(self._queued[0].samples[-1][1]):
                 block = self._queued.popleft()
-                progress.losses += self._read_notes(block, judge)
-                progress.ends += block.ends
-                progress.seconds += (runtime.seconds(*marks) for marks in block.marks)
-                progress.items += block.items[: len(block.ends)]
+                ends, marks, counts = zip(*block.samples, strict=True)
+                # After a failure, notes may belong to a step that has no sample.
+                items = [*counts, 0.0]
+                progress.losses += self._read_notes(block, items, judge)
+                progress.ends += ends
+                progress.seconds += map(runtime.seconds, (block.start, *marks), marks)
+                progress.items += items[:-1]
         finally:
             progress.skipped_updates = self._skipped_updates
             self._channel.send(progress)
 
-    def _read_notes(self, block: _Block, judge: bool) -> list[tuple[int, float]]:
+    def _read_notes(
+        self, block: _Block, items: list[float], judge: bool
+    ) -> list[tuple[int, float]]:
         """Add the counts to their samples, and give the block's last finite loss."""
         fetched = iter([] if block.fetched is None else block.fetched.tolist())
         last_loss = []
@@ -198,7 +207,7 @@ class Loop:
                 self._skipped_updates += self._scale is not None and value < self._scale
                 self._scale = value
             elif kind == "count" and 0 <= value < math.inf:
-                block.items[sample] += value
+                items[sample] += value
             elif kind == "loss" and math.isfinite(value):
                 last_loss = [(step + 1, value)]
             elif judge and kind == "count":

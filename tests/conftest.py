@@ -1,0 +1,23 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.project")
+
+from tests.project import Project  # noqa: E402
+from tests.standins import build  # noqa: E402
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """For a run that several tests look at: starting torch takes most of a run's time."""
+    return lambda: Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def standins(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("standins"))

@@ -1,0 +1,145 @@
+"""The CUDA path, through the real nvidia-ml-py on a stand-in library and a scripted device."""
+
+import pytest
+
+from tests.project import refusal
+from tests.standins import card, uuid
+
+BENCHES = """
+    import sys
+    from standin_torch import backlog_s, enqueue, state
+
+    @pytest.mark.gpubench(gpus=[1, "all"], batch_size=10)
+    def test_async(gpubench):
+        with open("ranks.log", "a") as log:
+            print(os.environ["CUDA_VISIBLE_DEVICES"], gpubench.device, state.current, file=log)
+        if gpubench.world_size > 1:
+            assert state.collective == ("nccl", f"cuda:{gpubench.rank}")
+        state.reserved = (100 + gpubench.rank) << 20
+        backlogs = []
+        for step in gpubench.steps():
+            backlogs.append(backlog_s())
+            enqueue(0.1 if step else 0.5)
+        assert backlog_s() <= 0, "the loop waits for the device in the end"
+        assert 0.1 < max(backlogs[4:]) <= 0.2, "the host runs ahead, by two steps at most"
+
+    @pytest.mark.gpubench(precision=["fp32", "tf32", "tf32-bf16", "bf16"])
+    def test_flags(gpubench, precision):
+        import torch
+        on = precision.startswith("tf32")
+        assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (on, on)
+        assert "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE" not in os.environ
+        gpubench(enqueue, 0.001)
+
+    def test_oom(gpubench):
+        import torch
+        state.reserved = 44 << 30
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    LOADED = set(sys.modules)
+
+    @pytest.mark.gpubench(requires=["scipy.linalg", "torchtune"])
+    def test_preloads(gpubench):
+        assert "scipy.linalg" in LOADED, "a safe library comes from the template"
+        assert "torchtune" not in LOADED, "one that starts the driver does not"
+        assert "torchtune" in sys.modules
+        gpubench(enqueue, 0.001)
+"""
+SIMPLE = "def test_a(gpubench): gpubench(time.sleep, 0.001)"
+
+
+@pytest.fixture(scope="module")
+def folder(new_project, standins):
+    project = standins.install(new_project(), [card(index) for index in range(4)]).bench(BENCHES)
+    project.env.update(CUDA_VISIBLE_DEVICES="3,1,0", TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1")
+    return project
+
+
+@pytest.fixture(scope="module")
+def result(folder):
+    return folder.run("--gpus=2", "--gpubench-steps=4")
+
+
+def test_the_run_names_the_cards_that_the_mask_means(result):
+    hardware = result.run["hardware"]
+    assert [device["uuid"] for device in hardware["devices"]] == [uuid(3), uuid(1)]
+    assert (hardware["backend"], hardware["driver"]) == ("cuda", "580.65")
+    assert "2 x NVIDIA L40S (46068 MiB), full size" in result.out
+    assert "CPU figures" not in result.out
+    assert result.run["host"]["environment"]["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "1"
+
+
+def test_a_rank_sees_the_cards_of_its_job_by_uuid(folder, result):
+    both = f"{uuid(3)},{uuid(1)}"
+    assert set(folder.read("ranks.log").splitlines()) == {
+        f"{uuid(3)} cuda:0 0",
+        f"{uuid(1)} cuda:0 0",
+        f"{both} cuda:0 0",
+        f"{both} cuda:1 1",
+    }
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_the_rate_is_the_devices_and_the_peak_is_the_fullest(result, gpus):
+    replica = result.replica(f"async[fp32-bs10-{gpus}gpu]")
+    assert replica["failure"] is None
+    assert replica["rate"]["value"] == pytest.approx(100 * gpus, rel=0.01)
+    assert replica["peak_memory_mib"] == 99 + gpus
+
+
+def test_tf32_is_what_the_name_says(result):
+    flags = {c["precision"]: c for name, c in result.cases.items() if name.startswith("flags")}
+    assert {case["outcome"] for case in flags.values()} == {"ok"}
+    assert [name for name, case in flags.items() if case["tf32"]] == ["tf32", "tf32-bf16"]
+
+
+def test_an_oom_names_the_card_and_keeps_the_peak(result):
+    message = result.failure("oom")["message"]
+    assert "GPU 3 (NVIDIA L40S): asked for 2.00 GiB while holding 44.00 GiB of 44.99 GiB" in message
+    assert result.replica("oom")["peak_memory_mib"] == 44 * 1024
+
+
+def test_an_import_that_starts_the_driver_is_left_to_the_rank(result):
+    assert result.replica("preloads")["failure"] is None
+    assert result.run["hardware"]["notes"] == []
+
+
+def test_ranks_start_fresh_where_a_fork_cannot_use_the_gpu(project, standins):
+    standins.install(project, [card(0)]).bench(SIMPLE).env["STANDIN_NO_FORK"] = "1"
+    result = project.run("--gpubench-steps=2")
+    assert result.code == 0
+    assert "Ranks start as fresh interpreters" in result.section("System")
+
+
+def test_a_rank_that_gets_another_card_fails(project, standins):
+    standins.install(project, [card(0)]).bench(SIMPLE).env["STANDIN_WRONG_CARD"] = uuid(5)
+    assert (
+        f"leased {uuid(0)}, but torch gives it {uuid(5)}" in project.run().failure("a")["message"]
+    )
+
+
+def test_an_old_card_skips_what_it_lacks(project, standins):
+    standins.install(project, [card(0, name="Tesla V100", major=7)])
+    project.bench(f"@pytest.mark.gpubench(precision=['tf32', 'bf16', 'bf16-true'])\n{SIMPLE}")
+    reasons = [case["reason"] for case in project.run().cases.values()]
+    assert reasons == ["Tesla V100 has no TF32", *["Tesla V100 has no bf16"] * 2]
+
+
+@pytest.mark.parametrize(
+    ("system", "env", "args", "cause"),
+    [
+        ({}, {"CUDA_VISIBLE_DEVICES": "1"}, ["--gpus=2"], "CUDA_VISIBLE_DEVICES=1 hides 1"),
+        ({}, {"CUDA_VISIBLE_DEVICES": "7"}, [], "'7' names no device"),
+        ({}, {"CUDA_VISIBLE_DEVICES": ""}, ["--gpubench-device=cuda"], "hides every GPU"),
+        ({"init_error": 18}, {}, [], "version mismatch"),
+        ({}, {"STANDIN_BROKEN": "The NVIDIA driver is too old"}, [], "driver is too old"),
+    ],
+)
+def test_the_cpu_never_hides_a_fault(project, standins, system, env, args, cause):
+    standins.install(project, [card(0), card(1)], **system).bench(SIMPLE).env.update(env)
+    assert cause in refusal(project.pytest(*args))
+
+
+def test_a_broken_driver_does_not_stop_ordinary_tests(project, standins):
+    standins.install(project, [card(0)], init_error=18).bench(f"{SIMPLE}\ndef test_plain(): pass")
+    assert project.pytest("-k", "plain").code == 0

@@ -1,0 +1,37 @@
+"""The private API of pytest that internals.py leans on."""
+
+import pytest
+
+from pytest_gpubench import internals
+
+
+def test_options_can_be_listed(pytester):
+    config = pytester.parseconfig()
+    assert internals.defines_option(config, "--junitxml")
+    assert not internals.defines_option(config, "--no-such-option")
+    defaults = internals.option_defaults(config._parser)
+    assert (defaults["xmlpath"], defaults["capture"]) == (None, "fd")
+
+
+def test_a_native_toml_number_can_be_read(pytester):
+    pytester.makepyprojecttoml("[tool.pytest]\ngpubench_steps = 7")
+    assert internals.ini_value(pytester.parseconfig(), "gpubench_steps") == 7
+
+
+def test_a_temporary_folder_lies_under_the_base(pytestconfig, tmp_path):
+    assert internals.make_temp_folder(pytestconfig, "x").parent == tmp_path.parent
+
+
+def test_planned_calls_can_be_read_and_replaced(pytester):
+    class Reverser:
+        @pytest.hookimpl(wrapper=True)
+        def pytest_generate_tests(self, metafunc):
+            with internals.parametrized_names(metafunc) as names:
+                yield
+            assert names == [("a", "b")]
+            internals.replace_calls(metafunc, internals.planned_calls(metafunc)[::-1])
+
+    source = "import pytest\n@pytest.mark.parametrize('a,b', [(1,2),(3,4)])\ndef test_x(a, b): pass"
+    run = pytester.inline_run("--co", pytester.makepyfile(source), plugins=[Reverser()])
+    items = [call.item for call in run.getcalls("pytest_itemcollected")]
+    assert [item.name for item in items] == ["test_x[3-4]", "test_x[1-2]"]
