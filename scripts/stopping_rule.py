@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpubench.launch.messages import Progress
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.results.record import Rate
 from pytest_gpubench.results.stopping import LIMITS
@@ -80,7 +81,8 @@ def replay(seconds: Sequence[float]) -> tuple[Rate, int]:
     done, current, ahead = 0, pacer.next_order(), pacer.next_order()
     while True:
         steps = range(done, min(current.until, len(seconds)))
-        pacer.add(0, [step + 1 for step in steps], [seconds[s] for s in steps], [1] * len(steps))
+        ends, took_s = [step + 1 for step in steps], [seconds[step] for step in steps]
+        pacer.add(0, Progress(ends=ends, seconds=took_s, items=[1] * len(steps)))
         done = steps.stop
         pacer.decide()
         if pacer.finished or done == len(seconds):

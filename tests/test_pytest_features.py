@@ -2,6 +2,14 @@
 
 import pytest
 
+INI = """
+    [pytest]
+    addopts = --log-file=run.log --ff
+    filterwarnings =
+        error
+        default::FutureWarning
+        ignore:record_property
+"""
 CONFTEST = """
     import os, pytest
 
@@ -112,10 +120,7 @@ BENCHES = """
 def folder(new_project):
     project = new_project().write("conftest.py", CONFTEST).bench(BENCHES)
     project.write("broken_lib.py", "import its_missing_dependency")
-    project.write(
-        "pytest.ini",
-        "[pytest]\naddopts = --log-file=run.log --ff\nfilterwarnings =\n error\n default::FutureWarning\n ignore:record_property",
-    )
+    project.write("pytest.ini", INI)
     return project
 
 

@@ -1,6 +1,6 @@
 """GPU benchmarks as pytest tests.
 
-The names in `__all__` are public. Every module below this one is private.
+The names in `__all__`, here and in `accelerator`, are public. Every other module is private.
 """
 
 from __future__ import annotations

@@ -47,8 +47,13 @@ def case_of(item: pytest.Item) -> Case | None:
     return case if isinstance(case, Case) else None
 
 
-def parametrize(metafunc: pytest.Metafunc, sweep: Sweep) -> Generator[None, None, None]:
-    """Wrap `pytest_generate_tests`: let all others parametrize, then expand their calls."""
+def parametrize(
+    metafunc: pytest.Metafunc, sweep: Sweep, only: str | None = None
+) -> Generator[None, None, None]:
+    """Wrap `pytest_generate_tests`: let all others parametrize, then expand their calls.
+
+    With `only`, just the test of that name is made.
+    """
     for mark in metafunc.definition.iter_markers("parametrize"):
         for name in internals.split_names(mark.args[0] if mark.args else mark.kwargs["argnames"]):
             if name in AXES:
@@ -81,7 +86,9 @@ def parametrize(metafunc: pytest.Metafunc, sweep: Sweep) -> Generator[None, None
                 cases[key] = replace(first, weight=first.weight + case.weight), kept
             else:
                 cases[key] = case, call
-    internals.replace_calls(metafunc, list(_calls(list(cases.values()))))
+    calls = list(_calls(list(cases.values())))
+    wanted = [call for call in calls if f"{metafunc.definition.name}[{call.ids[0]}]" == only]
+    internals.replace_calls(metafunc, wanted or calls)
 
 
 def _marker_of(node: pytest.Item) -> Marker:

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_gpubench import cases, options
+from pytest_gpubench import cases, options, resume
 from pytest_gpubench.errors import UserError
+from pytest_gpubench.host import describe_host
 from pytest_gpubench.plan import Plan, identity_of, make_plan
 from pytest_gpubench.report.terminal import header
+from pytest_gpubench.results.store import read_run
 from pytest_gpubench.runner import Runner
-from pytest_gpubench.session import refuse
+from pytest_gpubench.session import refuse, resumed_run
 
 
 class Collection:
@@ -64,6 +66,12 @@ class Collection:
             self._config.hook.pytest_deselected(items=[item for item in items if item in dropped])
             items[:] = [item for item in items if item not in dropped]
 
+    def _resume(self) -> None:
+        if path := resumed_run(self._config):
+            old, plan, root = read_run(path), self._plan, self._config.rootpath
+            resume.check(old, plan.hardware, plan.settings, describe_host(root), root)
+            self._runner.kept = {case.id: case for case in old.cases if case.outcome == "ok"}
+
     def _check(self, items: list[pytest.Item]) -> None:
         if self._bad_markers:
             raise UserError(self._bad_markers[0])
@@ -76,6 +84,7 @@ class Collection:
         if not selected:
             return
         _check_identities(selected, self._plan)
+        self._resume()
         if not any(self._config.getoption(name) for name in ("collectonly", "setuponly")):
             options.check_junit_path(self._config)
             if any(item.get_closest_marker("skip") is None for item, _ in selected):

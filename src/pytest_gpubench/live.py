@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,8 @@ from pytest_gpubench.devices.leases import Ticket
 from pytest_gpubench.launch.job import Job
 from pytest_gpubench.report.text import figure, printable
 from pytest_gpubench.results.record import Device
-from pytest_gpubench.session import run_id
 
+_PARENT_PID = os.getppid()
 _QUIET_S = 2.0
 # Make room below, and write there without moving the cursor that pytest's dots follow.
 _BELOW = "\x1bD\x1b[A\x1b7\x1b[B\r\x1b[K{}\x1b8"
@@ -23,13 +24,13 @@ _BELOW = "\x1bD\x1b[A\x1b7\x1b[B\r\x1b[K{}\x1b8"
 
 class Live:
     def __init__(
-        self, config: pytest.Config, name: str, unit: str, devices: Mapping[str, Device]
+        self, config: pytest.Config, ticket: Ticket, unit: str, devices: Mapping[str, Device]
     ) -> None:
-        self._config, self._name, self._unit, self._devices = config, name, unit, devices
+        self._config, self._ticket, self._unit, self._devices = config, ticket, unit, devices
         self._reporter = config.pluginmanager.get_plugin("terminalreporter")
         self._in_worker = hasattr(config, "workerinput")
         self._since = time.monotonic()
-        self._told: set[int] = set()
+        self._told: set[str] = set()
         self._showing = False
         self.echo: Callable[[str], None] | None = None
         if config.getoption("capture", "no") in ("no", "tee-sys"):
@@ -44,19 +45,21 @@ class Live:
 
     def waiting(self, others: Sequence[Ticket]) -> None:
         """Say once for each other run what this one waits for; not for its own workers."""
+        self._stop_if_orphaned()
         if time.monotonic() - self._since < _QUIET_S:
             return
         for other in others:
-            if other.pid not in self._told and other.run != run_id(self._config):
-                self._told.add(other.pid)
-                labels = ", ".join(
-                    self._devices[u].label for u in other.uuids if u in self._devices
-                )
+            if other.run != self._ticket.run and other.run not in self._told:
+                self._told.add(other.run)
+                labels = [
+                    self._devices[uuid].label for uuid in other.uuids if uuid in self._devices
+                ]
                 why = "held by" if other.holds else "promised to"
-                who = f"{other.user} (pid {other.pid}, {other.case})"
-                self._write(f"\n{printable(f'{self._name} waits for {labels}, {why} {who}')}\n")
+                line = f"{self._ticket.case} waits for {', '.join(labels)}, {why} {other.owner}"
+                self._write(f"\n{printable(line)}\n")
 
     def running(self, jobs: Sequence[Job]) -> None:
+        self._stop_if_orphaned()
         elapsed_s = time.monotonic() - self._since
         if elapsed_s < _QUIET_S or self._in_worker or self.echo or not self._is_terminal():
             return
@@ -69,10 +72,15 @@ class Live:
             rate = figure(sum(samples.items[half:]) / recent_s)
             state = f"step {samples.steps}, about {rate} {self._unit}/s"
         else:
-            state = "first step" if job.started else "setting up"
-        line = f"{self._name}: {state} ({elapsed_s:.0f} s)"
+            state = "first step" if job.started_at else "setting up"
+        line = f"{self._ticket.case}: {state} ({elapsed_s:.0f} s)"
         self._showing = True
         self._write(_BELOW.format(line[: self._config.get_terminal_writer().fullwidth - 1]))
+
+    def _stop_if_orphaned(self) -> None:
+        """A worker whose run was killed has nobody to measure for."""
+        if self._in_worker and os.getppid() != _PARENT_PID:
+            raise KeyboardInterrupt
 
     def _is_terminal(self) -> bool:
         return bool(self._reporter and self._reporter.isatty())

@@ -36,6 +36,7 @@ class Options:
     weights: Weights = ()
     max_failure_rate: float = 0.0
     json: Path | None = None
+    resume: bool = False
 
 
 def _count(text: str) -> int:
@@ -135,6 +136,9 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, _, text) in _OPTIONS.items():
         group.addoption(_flag(name), dest=f"gpubench_{name}", metavar=metavar, help=text)
         parser.addini(f"gpubench_{name}", f"default for {_flag(name)}", default=None)
+    text = "continue the last run: keep the cases that passed, and run the others"
+    group.addoption("--gpubench-resume", action="store_true", help=text)
+    parser.addini("gpubench_resume", "default for --gpubench-resume", type="bool")
 
 
 def read_options(config: pytest.Config) -> Options:
@@ -155,7 +159,11 @@ def read_options(config: pytest.Config) -> Options:
         except UserError as error:
             label = "--gpus" if source == "--gpubench-gpus" else source
             raise UserError(f"{label}: {error}") from None
-    return Options(**values)
+    try:
+        resume = config.getoption("gpubench_resume") or config.getini("gpubench_resume")
+    except (TypeError, ValueError) as error:
+        raise UserError(f"gpubench_resume: {error}; write true or false") from None
+    return Options(**values, resume=resume)
 
 
 def check_junit_path(config: pytest.Config) -> None:

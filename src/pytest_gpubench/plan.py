@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,12 +9,11 @@ import pytest
 
 from pytest_gpubench import requirements
 from pytest_gpubench.cases import Case, Sweep
-from pytest_gpubench.devices import inventory
+from pytest_gpubench.devices import inventory, placement
 from pytest_gpubench.devices.backend import Backend
-from pytest_gpubench.host import usable_cores
 from pytest_gpubench.options import Options
 from pytest_gpubench.precision import PRECISIONS
-from pytest_gpubench.results.record import CaseResult, Hardware, Outcome, Settings
+from pytest_gpubench.results.record import CaseResult, Hardware, Settings
 from pytest_gpubench.results.weights import weight_for
 
 
@@ -36,15 +34,17 @@ class Plan:
             replicas=self.replicas,
             steps=self.options.steps,
             max_failure_rate=self.options.max_failure_rate,
+            batch_sizes=self.options.batch_size,
+            weights=self.options.weights,
         )
 
     @cached_property
     def threads(self) -> int:
-        """A device's share of the cores, the same however many devices are busy."""
-        chosen = os.environ.get("OMP_NUM_THREADS", "")
-        if chosen.isdecimal() and int(chosen):
-            return int(chosen)
-        return max(usable_cores() // len(self.hardware.devices), 1)
+        return placement.threads_for_each(self.hardware.devices)
+
+    @cached_property
+    def cores(self) -> dict[str, list[int]]:
+        return placement.nearby_cores(self.hardware.devices, self.threads)
 
     def replicas_of(self, case: Case) -> int:
         fitting = len(self.hardware.devices) // case.gpus
@@ -68,7 +68,9 @@ class Plan:
         missing = filter(requirements.is_missing, case.marker.requires)
         return next(map(requirements.advice, missing), None)
 
-    def blank_result(self, item: pytest.Function, case: Case, outcome: Outcome) -> CaseResult:
+    def blank_result(
+        self, item: pytest.Function, case: Case, sources: dict[str, str]
+    ) -> CaseResult:
         return CaseResult(
             id=identity_of(item, self.sweep.size),
             name=name_of(item),
@@ -80,13 +82,15 @@ class Plan:
             weight=weight_for(self.options.weights, name_of(item), case.weight),
             tolerance=case.marker.tolerance,
             tf32=self.uses_tf32(case),
-            outcome=outcome,
+            outcome="skipped",
+            sources=sources,
         )
 
 
 def make_plan(config: pytest.Config, options: Options) -> Plan:
     count = max(options.gpus) if options.gpus else None
-    backend, hardware = inventory.choose(options.device, count, inventory.accelerators())
+    backends = inventory.accelerators(config.hook.pytest_gpubench_backend())
+    backend, hardware = inventory.choose(options.device, count, backends)
     sweep = Sweep(
         size=options.size or ("tiny" if backend.name == "cpu" else "full"),
         gpu_counts=tuple(sorted(options.gpus or [len(hardware.devices)])),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpubench import gpus_flag
+from pytest_gpubench import gpus_flag, hookspecs
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.options import Options, add_options, read_options
 from pytest_gpubench.session import Session, refuse
@@ -21,6 +21,10 @@ RANK: pytest.StashKey[RankSession] = pytest.StashKey()
 """Present only in a rank."""
 _OPTIONS = pytest.StashKey[Options]()
 _COLLECTION: pytest.StashKey[Collection] = pytest.StashKey()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,10 +50,10 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     try:
         options = config.stash[_OPTIONS] = read_options(config)
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Session(config, options), "gpubench-session")
     except UserError as error:
         raise pytest.UsageError(str(error)) from None
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Session(config, options), "gpubench-session")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -62,7 +66,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, No
     elif RANK in config.stash:
         from pytest_gpubench.cases import parametrize
 
-        yield from parametrize(metafunc, config.stash[RANK].sweep)
+        rank = config.stash[RANK]
+        yield from parametrize(metafunc, rank.sweep, only=rank.item_name)
     else:
         yield from _collection(config).parametrize(metafunc)
 

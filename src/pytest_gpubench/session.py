@@ -1,15 +1,18 @@
 """Gathers the cases' records into a run, settles the exit code, and reports.
 
-This is registered in every pytest session, so until a record arrives it imports little, prints
+This is registered in every pytest session, so until a case turns up it imports little, prints
 nothing and writes nothing.
 """
 
 from __future__ import annotations
 
-import os
+import signal
+import threading
+import uuid
 from collections.abc import Generator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -23,12 +26,17 @@ if TYPE_CHECKING:
 
 _REFUSAL = "gpubench_refusal"
 _REFUSED = pytest.StashKey[bool]()
+_SHARED = pytest.StashKey[dict[str, str]]()
 
 
 def run_id(config: pytest.Config) -> str:
     """The same in all of a run's xdist workers."""
-    worker = getattr(config, "workerinput", None)
-    return str(worker["testrunuid"] if worker else os.getpid())
+    return _shared(config)["gpubench_id"]
+
+
+def resumed_run(config: pytest.Config) -> Path | None:
+    path = _shared(config).get("gpubench_resumed")
+    return Path(path) if path else None
 
 
 def refuse(session: pytest.Session, message: str) -> None:
@@ -40,14 +48,30 @@ def refuse(session: pytest.Session, message: str) -> None:
     output[_REFUSAL] = message
 
 
+def _shared(config: pytest.Config) -> dict[str, str]:
+    """What the reporting process has decided for the whole run."""
+    return getattr(config, "workerinput", None) or config.stash[_SHARED]
+
+
 class Session:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config, self._options = config, options
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
         self._ledger: Ledger | None = None
         self._run: Run | None = None
+        self._if_lost: dict[str, str] = {}
+        """For each running case, what to record if its worker dies."""
         self._failed_cases = 0
         self._errors: list[str] = []
+        shared = config.stash[_SHARED] = {"gpubench_id": uuid.uuid4().hex}
+        if options.resume:
+            from pytest_gpubench.resume import last_run
+
+            shared["gpubench_resumed"] = str(last_run(config.rootpath))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput.update(_shared(self._config))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -57,11 +81,14 @@ class Session:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Removed, since the terminal reporter keeps every report until the end.
-        if entry := vars(report).pop("gpubench", None):
-            from pytest_gpubench.ledger import Ledger
-
-            self._ledger = self._ledger or Ledger(self._config, self._options, self._started_at)
-            self._ledger.add(entry)
+        entry = vars(report).pop("gpubench", None)
+        if entry and report.when == "setup" and report.passed:
+            self._open(entry)
+            self._if_lost[report.nodeid] = entry
+            return
+        lost = self._if_lost.pop(report.nodeid, None)
+        if entry := entry or (report.failed and lost):
+            self._open(entry).add(entry)
             self._failed_cases += report.failed
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -72,24 +99,14 @@ class Session:
                 check_junit_path(self._config)
             except UserError:
                 internals.discard_junit(self._config)
-        yield
-        if self._errors:
-            session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        if self._ledger is None:
-            return
-        only_cases_failed = (
-            session.exitstatus == pytest.ExitCode.TESTS_FAILED
-            and session.testsfailed == self._failed_cases
-            and not (session.shouldfail or session.shouldstop)
-        )
-        if only_cases_failed and self._ledger.failures_are_tolerated():
-            session.exitstatus = pytest.ExitCode.OK
         try:
-            self._ledger.write(self._ledger.run(session.exitstatus))
-        except UserError as error:
-            self._errors.append(str(error))
-            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
-        self._run = self._ledger.run(session.exitstatus)
+            yield
+        finally:
+            # Also when another plugin's report has met a full disk.
+            if self._errors:
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
+            if self._ledger:
+                self._conclude(session, self._ledger)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
@@ -100,3 +117,49 @@ class Session:
                 terminalreporter.line(line.text, **dict.fromkeys(line.style, True))
         for error in self._errors:
             terminalreporter.line(f"ERROR: {error}", red=True)
+
+    def _open(self, entry: str) -> Ledger:
+        if self._ledger is None:
+            from pytest_gpubench.ledger import Ledger
+
+            config = self._config
+            resumed = resumed_run(config)
+            self._ledger = Ledger(config.rootpath, self._options, self._started_at, entry, resumed)
+            _interrupt_on_sigterm(config)
+        return self._ledger
+
+    def _conclude(self, session: pytest.Session, ledger: Ledger) -> None:
+        codes = pytest.ExitCode
+        stopped = bool(session.shouldfail or session.shouldstop)
+        complete = session.exitstatus in (codes.OK, codes.TESTS_FAILED) and not stopped
+        failed, tolerated = ledger.failures()
+        if session.exitstatus == codes.OK and not tolerated:
+            # A resumed run includes failures that were not selected again.
+            session.exitstatus = codes.TESTS_FAILED
+        elif complete and failed and tolerated and session.testsfailed == self._failed_cases:
+            session.exitstatus = codes.OK
+        run = ledger.run(session.exitstatus, complete)
+        try:
+            ledger.write_reports(run)
+        except UserError as error:
+            self._errors.append(str(error))
+            session.exitstatus = session.exitstatus or codes.USAGE_ERROR
+            run = ledger.run(session.exitstatus, complete)
+        self._run = ledger.store(run)
+
+
+def _interrupt_on_sigterm(config: pytest.Config) -> None:
+    """A scheduler's SIGTERM ends the run as Ctrl-C does, with its reports."""
+
+    def interrupt(*_: object) -> NoReturn:
+        # A second one must not cut the reports short.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt("SIGTERM")
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, interrupt)
+        config.add_cleanup(restore)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from pytest_gpubench.launch.messages import Progress
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.results.stopping import LIMITS
 
@@ -16,7 +17,8 @@ def drive(pacer, step_s, ranks=1):
         spans = list(zip([done, *ends], ends, strict=False))
         for rank in range(ranks):
             seconds = [sum(map(step_s, range(*span))) for span in spans]
-            pacer.add(rank, ends, seconds, [end - start for start, end in spans])
+            items = [end - start for start, end in spans]
+            pacer.add(rank, Progress(ends=ends, seconds=seconds, items=items))
         pacer.decide()
         done, order, ahead = order.until, ahead, pacer.next_order()
     return pacer.rate(), pacer.samples()

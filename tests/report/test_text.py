@@ -4,11 +4,13 @@ import pytest
 
 from pytest_gpubench.report.text import figure, table
 
-HEAD = "bench fail n ngpu perf unit sem% std% peak_memory score weight".split()
+HEAD = ["bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_memory", "score"]
+HEAD += ["weight"]
 
 
-def test_the_longest_row_of_the_suite_fits_120_columns_on_one_line():
-    row = "convnext_large[tf32-fp16-bs128-1gpu] 0 4 1 1285.70 sequences/s 0.1% 10.7% 26866 11142.80 1.00"
+def test_the_longest_row_of_the_suite_fits_120_columns():
+    row = "convnext_large[tf32-fp16-bs128-1gpu] 0 4 1 1285.70 sequences/s"
+    row += " 0.1% 10.7% 26866 11142.80 1.00"
     (head,), (line,) = table([HEAD, row.split()], {0, 5}, 120)
     assert max(len(head), len(line)) <= 120
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,24 +25,36 @@ class Inventory:
     """The caller's mask, as `NAME=value`."""
 
 
-class Clock(Protocol):
-    """Marks points in a device's queue of work, without waiting for it."""
+@dataclass(frozen=True)
+class Reading:
+    """A device's sensors at one moment. None stands for what it does not support."""
 
-    def mark(self) -> Any: ...
+    utilisation_percent: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    """A running total."""
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    throttling: Sequence[str] | None = None
+    """Why the clock is held down. Any reason but "power cap" gives a warning."""
+    pids: Sequence[int] | None = None
+
+
+class Runtime(Protocol):
+    """One device, opened in a rank."""
+
+    device: torch.device
+    collective: str
+    """The back end of torch.distributed."""
+
+    def mark(self) -> Any:
+        """Mark this point in the device's queue of work, without waiting for it."""
 
     def has_passed(self, mark: Any) -> bool: ...
 
     def wait(self, mark: Any) -> None: ...
 
     def seconds(self, start: Any, end: Any) -> float: ...
-
-
-class Runtime(Clock, Protocol):
-    """One device, opened in a rank."""
-
-    device: torch.device
-    collective: str
-    """The back end of torch.distributed."""
 
     def peak_bytes(self) -> int | None: ...
 
@@ -68,6 +80,9 @@ class Backend(Protocol):
 
     def open(self, index: int, device: Device) -> Runtime:
         """In a rank: make its `index`-th device the current one, and check that it is `device`."""
+
+    def sensor(self, device: Device) -> Callable[[], Reading] | None:
+        """In the pytest process: a function that reads the device's sensors, if it has any."""
 
 
 def path_of(backend: Backend) -> str:

@@ -35,6 +35,9 @@ class CpuBackend:
     def open(self, index: int, device: Device) -> Runtime:
         return CpuRuntime()
 
+    def sensor(self, device: Device) -> None:
+        return None
+
 
 class CpuRuntime:
     """Work is done when its call returns, so a mark is the time. Memory is the rank's growth."""

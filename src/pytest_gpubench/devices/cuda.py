@@ -8,13 +8,21 @@ from typing import Any
 import pynvml
 
 from pytest_gpubench.devices import cuda_driver, masks, pci, torch_gpu
-from pytest_gpubench.devices.backend import Inventory, Runtime
+from pytest_gpubench.devices.backend import Inventory, Reading, Runtime
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.results.record import Device
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 _AMPERE = 8
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_LACKING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_THROTTLES = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
 
 
 class CudaBackend:
@@ -47,7 +55,44 @@ class CudaBackend:
 
     def open(self, index: int, device: Device) -> Runtime:
         # For a MIG instance, torch may give the UUID of the card that it is part of.
-        return torch_gpu.GpuRuntime(index, None if device.uuid.startswith("MIG-") else device.uuid)
+        is_whole = device.uuid.startswith("GPU-")
+        return torch_gpu.GpuRuntime(index, uuid=device.uuid if is_whole else None)
+
+    def sensor(self, device: Device) -> Callable[[], Reading]:
+        pynvml.nvmlInit()
+        return _Sensor(pynvml.nvmlDeviceGetHandleByUUID(device.uuid))
+
+
+class _Sensor:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._unsupported: set[str] = set()
+
+    def __call__(self) -> Reading:
+        use = self._ask("UtilizationRates")
+        power_mw, energy_mj = self._ask("PowerUsage"), self._ask("TotalEnergyConsumption")
+        # A new binding has lost the old names, and an old driver lacks the new ones.
+        heat = self._ask("TemperatureV Temperature", pynvml.NVML_TEMPERATURE_GPU)
+        bits = self._ask("CurrentClocksEventReasons CurrentClocksThrottleReasons")
+        processes = self._ask("ComputeRunningProcesses")
+        return Reading(
+            utilisation_percent=use.gpu if use else None,
+            power_w=None if power_mw is None else power_mw / 1000,
+            energy_j=None if energy_mj is None else energy_mj / 1000,
+            temperature_c=heat,
+            clock_mhz=self._ask("ClockInfo", pynvml.NVML_CLOCK_SM),
+            throttling=None if bits is None else [why for b, why in _THROTTLES.items() if bits & b],
+            pids=processes and [process.pid for process in processes],
+        )
+
+    def _ask(self, names: str, *args: Any) -> Any:
+        for name in (name for name in names.split() if name not in self._unsupported):
+            try:
+                return getattr(pynvml, f"nvmlDeviceGet{name}")(self._handle, *args)
+            except (AttributeError, pynvml.NVMLError) as error:
+                if getattr(error, "value", None) in (None, *_LACKING):
+                    self._unsupported.add(name)
+        return None
 
 
 def _list_devices() -> tuple[list[Device], dict[Device, list[Device]]]:
@@ -59,21 +104,24 @@ def _list_devices() -> tuple[list[Device], dict[Device, list[Device]]]:
         except pynvml.NVMLError_NoPermission:
             continue  # A device cgroup, as Slurm sets, hides it from CUDA too.
         major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        cards.append(_describe(handle, f"GPU {index}", major))
+        # NVML writes the domain with eight digits, and the kernel with four.
+        bus = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        address = bus.busId[-12:].lower() if bus else None
+        cards.append(_describe(handle, f"GPU {index}", major, address))
         if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
             slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
             parts = [
                 _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, s) for s in slots
             ]
             instances[cards[-1]] = [
-                _describe(part, f"GPU {index} MIG {slot}", major)
+                _describe(part, f"GPU {index} MIG {slot}", major, address)
                 for slot, part in enumerate(parts)
                 if part is not None
             ]
     return cards, instances
 
 
-def _describe(handle: Any, label: str, major: int) -> Device:
+def _describe(handle: Any, label: str, major: int, address: str | None) -> Device:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Device(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -82,6 +130,7 @@ def _describe(handle: Any, label: str, major: int) -> Device:
         memory_mib=memory.total >> 20 if memory else None,
         tf32=major >= _AMPERE,
         bf16=major >= _AMPERE,
+        pci_address=address,
     )
 
 

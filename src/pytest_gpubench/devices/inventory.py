@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pytest_gpubench.devices.backend import Backend
+from pytest_gpubench.devices.cpu import CpuBackend
+from pytest_gpubench.devices.cuda import CudaBackend
+from pytest_gpubench.devices.rocm import RocmBackend
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.results.record import Hardware
 
@@ -15,10 +18,9 @@ _USE_CPU = "to run on the CPU instead, pass --gpubench-device cpu"
 _MOST_CPU_DEVICES = 256
 
 
-def accelerators() -> list[Backend]:
-    from pytest_gpubench.devices.cuda import CudaBackend
-
-    return [CudaBackend()]
+def accelerators(others: Iterable[Backend]) -> list[Backend]:
+    """In the order in which `auto` tries them. `others` come from the hook."""
+    return [*others, CudaBackend(), RocmBackend()]
 
 
 def choose(kind: str, count: int | None, backends: Sequence[Backend]) -> tuple[Backend, Hardware]:
@@ -55,8 +57,6 @@ def choose(kind: str, count: int | None, backends: Sequence[Backend]) -> tuple[B
 
 
 def _cpu(count: int, why: str) -> tuple[Backend, Hardware]:
-    from pytest_gpubench.devices.cpu import CpuBackend
-
     if count > _MOST_CPU_DEVICES:
         raise UserError(f"--gpus {count}: a CPU gives at most {_MOST_CPU_DEVICES} devices")
     backend = CpuBackend(count)

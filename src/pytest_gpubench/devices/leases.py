@@ -35,6 +35,10 @@ class Ticket(msgspec.Struct, frozen=True):
     """The devices that it holds or, while it waits, those that would do."""
     holds: bool = False
 
+    @property
+    def owner(self) -> str:
+        return f"{self.user} (pid {self.pid}, {self.case})"
+
 
 def machine_folder() -> Path:
     """Not $TMPDIR, which differs between users and between jobs."""

@@ -1,7 +1,8 @@
-"""Whether a vendor's GPU is plugged in, which the kernel knows even with no driver."""
+"""What the kernel knows of a GPU, even with no driver: that it is there, and where."""
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 NVIDIA = "0x10de"
@@ -17,6 +18,24 @@ def has_gpu(vendor: str) -> bool:
         and _read(path / "class").startswith((_DISPLAY, _ACCELERATOR))
         for path in _DEVICES.glob("*")
     )
+
+
+def has_instinct() -> bool:
+    """AMD's data-centre cards: accelerators, but for the MI100 and MI200, which are "displays"."""
+    return any(
+        _read(path / "vendor") == AMD
+        and (
+            _read(path / "class").startswith(_ACCELERATOR)
+            or _read(path / "device").startswith(("0x738", "0x740"))
+        )
+        for path in _DEVICES.glob("*")
+    )
+
+
+def local_cores(address: str) -> set[int]:
+    """The cores of the device's NUMA node; none if that is unknown."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(_DEVICES / address / "local_cpulist"))
+    return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
 
 
 def _read(path: Path) -> str:

@@ -34,15 +34,21 @@ class GpuRuntime:
 
     collective = "nccl"
 
-    def __init__(self, index: int, uuid: str | None) -> None:
+    def __init__(self, index: int, uuid: str | None = None, pci_address: str | None = None) -> None:
+        """Raises unless the device has that UUID, or that address."""
         import torch
 
         self._cuda = torch.cuda
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(index)
-        seen = str(torch.cuda.get_device_properties(index).uuid)
-        if uuid is not None and seen != uuid.removeprefix("GPU-"):
-            raise RuntimeError(f"this rank leased {uuid}, but torch gives it GPU-{seen}")
+        seen: Any = torch.cuda.get_device_properties(index)
+        if uuid and str(seen.uuid) != uuid.removeprefix("GPU-"):
+            raise RuntimeError(f"this rank leased {uuid}, but torch gives it GPU-{seen.uuid}")
+        # Older releases of torch do not give the address.
+        if pci_address and hasattr(seen, "pci_bus_id"):
+            bus = f"{seen.pci_domain_id:04x}:{seen.pci_bus_id:02x}"
+            if not pci_address.startswith(bus):
+                raise RuntimeError(f"this rank leased {pci_address}, but torch gives it {bus}")
         self._peak_bytes: int | None = None
 
     def mark(self) -> Any:

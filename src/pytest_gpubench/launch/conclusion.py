@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from pytest_gpubench.devices.telemetry import Trace, summarise
 from pytest_gpubench.launch import diagnosis
 from pytest_gpubench.launch.diagnosis import Diagnosis
 from pytest_gpubench.launch.job import Job, Rank
@@ -23,6 +26,7 @@ class Circumstances:
     name: str
     timeout_s: float
     kernel_killed: bool
+    traces: Mapping[str, Trace]
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Conclusion:
     notes: list[str] = field(default_factory=list)
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
+    sources: set[str] = field(default_factory=set)
 
 
 def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
@@ -47,6 +52,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
     conclusion = Conclusion("ok", output="".join(rank.output.text() for rank in ranks))
     summaries = [rank.finished for rank in ranks if rank.finished]
     conclusion.notes = list(dict.fromkeys(note for said in summaries for note in said.notes))
+    conclusion.sources = {file for said in summaries for file in said.sources}
     if first := ranks[0].finished:
         conclusion.properties = [(name, redact(value)) for name, value in first.properties]
     for caught in (caught for said in summaries for caught in said.warnings):
@@ -107,7 +113,24 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         metrics=summary.metrics if summary else {},
         failure=failure,
     )
-    return replica, culprit
+    return _with_surroundings(replica, job, circumstances.traces), culprit
+
+
+def _with_surroundings(replica: Replica, job: Job, traces: Mapping[str, Trace]) -> Replica:
+    """Add what the loader and the devices did during the measured steps."""
+    rate, samples = replica.rate, replica.samples
+    if rate is None or job.started_at is None:
+        return replica
+    warmup = rate.warmup_steps // samples.steps_per_sample
+    start, end = (job.started_at + sum(samples.seconds[:upto]) for upto in (warmup, None))
+    found = [summarise(uuid, traces[uuid], start, end, len(job.ranks)) for uuid in replica.devices]
+    watts = [telemetry.power_w for telemetry in found if telemetry and telemetry.power_w]
+    return replace(
+        replica,
+        starved=job.pacer.starved(rate),
+        telemetry=tuple(filter(None, found)),
+        items_per_joule=rate.value / sum(watts) if len(watts) == len(found) else None,
+    )
 
 
 def _diagnose(rank: Rank, circumstances: Circumstances) -> Diagnosis | None:

@@ -55,7 +55,7 @@ class Job:
 
     ranks: list[Rank]
     pacer: Pacer
-    started: bool = False
+    started_at: float | None = None
     stopped: bool = False
     broken: bool = False
     deadline: float = math.inf
@@ -79,7 +79,7 @@ class Job:
             self.pacer.raise_floor(message.min_steps)
         elif isinstance(message, Progress):
             rank.reports += 1
-            self.pacer.add(rank.assignment.rank, message.ends, message.seconds, message.items)
+            self.pacer.add(rank.assignment.rank, message)
             if rank is self.ranks[0]:
                 self.losses += message.losses
                 self.skipped_updates = message.skipped_updates
@@ -102,7 +102,7 @@ class Job:
             self._break(rank)
 
     def start(self) -> None:
-        self.started = True
+        self.started_at = time.monotonic()
         self._order(self.pacer.next_order())
         self._order(self.pacer.next_order())
 

@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +17,8 @@ import pytest
 from pytest_gpubench import cgroup, internals
 from pytest_gpubench.cases import Case
 from pytest_gpubench.devices.backend import path_of
+from pytest_gpubench.devices.telemetry import Monitor
+from pytest_gpubench.launch import coverage
 from pytest_gpubench.launch.conclusion import Circumstances, Conclusion, conclude
 from pytest_gpubench.launch.job import Job, Rank
 from pytest_gpubench.launch.messages import Assignment
@@ -24,79 +26,84 @@ from pytest_gpubench.launch.output import Output
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.launch.supervisor import Supervisor
 from pytest_gpubench.launch.template import Template
+from pytest_gpubench.live import Live
 from pytest_gpubench.plan import Plan, class_names, name_of
 from pytest_gpubench.results.record import Device
 from pytest_gpubench.results.stopping import LIMITS
 
 
-def run_case(
-    item: pytest.Function,
-    case: Case,
-    plan: Plan,
-    template: Template,
-    devices: Sequence[Device],
-    on_tick: Callable[[Sequence[Job]], None],
-    echo: Callable[[str], None] | None,
-) -> Conclusion:
-    groups = [devices[at : at + case.gpus] for at in range(0, len(devices), case.gpus)]
-    timeout_s = case.marker.timeout_s or plan.options.timeout
-    started, kills_before = time.monotonic(), cgroup.oom_kills()
-    scratch = Path(tempfile.mkdtemp(dir=template.scratch))
-    temp = internals.make_temp_folder(item.config, "gpubench") or scratch
-    supervisor = Supervisor(template, on_tick)
-    try:
+class Launcher:
+    """For one run of one case."""
+
+    def __init__(self, item: pytest.Function, case: Case, plan: Plan, template: Template) -> None:
+        self._item, self._case, self._plan, self._template = item, case, plan, template
+        self._scratch = Path(tempfile.mkdtemp(dir=template.scratch))
+        self._temp = internals.make_temp_folder(item.config, "gpubench") or self._scratch
+        self._coverage = coverage.settings_for_ranks(item.config)
+
+    def run(self, devices: Sequence[Device], timeout_s: float, live: Live) -> Conclusion:
+        """When this returns or raises, no process of the case is left."""
+        started, kills_before = time.monotonic(), cgroup.oom_kills()
+        with Monitor(self._plan.backend, devices, self._template.keeper_pid) as monitor:
+            supervisor = Supervisor(self._template, on_start=monitor.hurry, on_tick=live.running)
+            try:
+                self._start(devices, supervisor, live)
+                supervisor.run(timeout_s)
+            finally:
+                supervisor.close()
+        killed = cgroup.oom_kills() != kills_before
+        circumstances = Circumstances(name_of(self._item), timeout_s, killed, monitor.traces)
+        conclusion = conclude(supervisor.jobs, circumstances)
+        conclusion.duration_s = time.monotonic() - started
+        if self._coverage:
+            conclusion.notes.append("slowed down by coverage")
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return conclusion
+
+    def _start(self, devices: Sequence[Device], supervisor: Supervisor, live: Live) -> None:
+        size, plan = self._case.gpus, self._plan
+        groups = [devices[at : at + size] for at in range(0, len(devices), size)]
         for replica, (group, port) in enumerate(zip(groups, _free_ports(len(groups)), strict=True)):
-            job = Job([], Pacer(case.gpus, LIMITS[plan.sweep.size], plan.options.steps))
+            job = Job([], Pacer(size, LIMITS[plan.sweep.size], plan.options.steps))
             for rank, device in enumerate(group):
+                assignment = self._assignment(replica, rank, device)
+                process = self._template.spawn(group, _variables(assignment, port))
                 label = f"replica {replica} rank {rank}" if len(groups) > 1 else f"rank {rank}"
-                folder = label.replace(" ", "-")
-                assignment = Assignment(
-                    args=[str(arg) for arg in item.config.invocation_params.args],
-                    sys_path=[str(entry) for entry in sys.path],
-                    file=str(item.path),
-                    node_names=[*class_names(item), item.name],
-                    sweep=plan.sweep,
-                    requires=list(case.marker.requires),
-                    precision=case.precision,
-                    tf32=plan.uses_tf32(case),
-                    batch_size=case.batch_size,
-                    backend=path_of(plan.backend),
-                    device=device,
-                    rank=rank,
-                    world_size=case.gpus,
-                    threads=plan.threads,
-                    rendezvous_file=str(scratch / f"rendezvous-{replica}"),
-                    stack_file=str(scratch / f"{folder}.stacks"),
-                    base_temp=str(temp / folder),
-                )
-                process = template.spawn(group, _variables(assignment, port))
-                output = Output(label, echo if replica == rank == 0 else None)
+                output = Output(label, live.echo if replica == rank == 0 else None)
                 supervisor.adopt(job, Rank(assignment, process, output))
-        try:
-            supervisor.run(timeout_s)
-        except pytest.fail.Exception:
-            # pytest-timeout raises this from its signal handler.
-            timeout_s = round(time.monotonic() - started, 1)
-            supervisor.time_out(supervisor.jobs)
-    finally:
-        supervisor.close()
-    killed = cgroup.oom_kills() != kills_before
-    conclusion = conclude(supervisor.jobs, Circumstances(name_of(item), timeout_s, killed))
-    shutil.rmtree(scratch, ignore_errors=True)
-    return conclusion
+
+    def _assignment(self, replica: int, rank: int, device: Device) -> Assignment:
+        item, case, plan = self._item, self._case, self._plan
+        return Assignment(
+            args=[str(arg) for arg in item.config.invocation_params.args],
+            sys_path=[str(entry) for entry in sys.path],
+            file=str(item.path),
+            node_names=[*class_names(item), item.name],
+            sweep=plan.sweep,
+            requires=list(case.marker.requires),
+            precision=case.precision,
+            tf32=plan.uses_tf32(case),
+            batch_size=case.batch_size,
+            backend=path_of(plan.backend),
+            device=device,
+            rank=rank,
+            world_size=case.gpus,
+            threads=plan.threads,
+            cores=plan.cores.get(device.uuid, []),
+            coverage=self._coverage,
+            rendezvous_file=str(self._scratch / f"rendezvous{replica}"),
+            stack_file=str(self._scratch / f"stacks{replica}-{rank}"),
+            base_temp=str(self._temp / f"replica{replica}-rank{rank}"),
+        )
 
 
 def _variables(assignment: Assignment, port: int) -> dict[str, str]:
     """What torchrun would set."""
     rank, size = str(assignment.rank), str(assignment.world_size)
-    defaults = {
-        "OMP_NUM_THREADS": str(assignment.threads),
-        # One machine needs no other interface, and its host name may not resolve.
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
+    # One machine needs no other interface, and its host name may not resolve.
+    interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     return {
-        **{name: os.environ.get(name, value) for name, value in defaults.items()},
+        **{name: os.environ.get(name, "lo") for name in interfaces},
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
         "GROUP_RANK": "0",

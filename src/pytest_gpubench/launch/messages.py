@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -32,6 +32,9 @@ class Assignment(Struct, tag=True, kw_only=True):
     rank: int
     world_size: int
     threads: int
+    cores: list[int]
+    """Those to run on; none for any."""
+    coverage: dict[str, Any] | None
     rendezvous_file: str
     stack_file: str
     base_temp: str
@@ -73,6 +76,8 @@ class Progress(Struct, tag=True, kw_only=True):
     """The number of steps done at the end of each sample."""
     seconds: list[float] = []
     items: list[float] = []
+    waits: list[float] = []
+    """Seconds of each sample in which a batch was awaited by an idle device."""
     losses: list[tuple[int, float]] = []
     skipped_updates: int = 0
     peak_bytes: int | None = None
@@ -117,6 +122,8 @@ class Finished(Struct, tag=True, kw_only=True):
     notes: list[str] = []
     properties: list[tuple[str, str]] = []
     warnings: list[Caught] = []
+    sources: list[str] = []
+    """The project's own files that the rank imported."""
 
 
 ToRank = Assignment | Probe | Order

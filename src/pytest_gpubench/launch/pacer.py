@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from pytest_gpubench.launch.messages import Order
+from pytest_gpubench.launch.messages import Order, Progress
 from pytest_gpubench.results import stopping
 from pytest_gpubench.results.record import Rate, Samples
 
@@ -29,19 +28,21 @@ class _Series:
         self.steps = 0
         self.seconds = [0.0]
         self.items = [0.0]
+        self.waits = [0.0]
 
-    def add(self, end: int, seconds: float, items: float) -> None:
+    def add(self, end: int, seconds: float, items: float, waited_s: float) -> None:
         self.steps = end
         self.seconds[-1] += seconds
         self.items[-1] += items
+        self.waits[-1] += waited_s
         if end % self.stride == 0:
-            self.seconds.append(0.0)
-            self.items.append(0.0)
+            for values in (self.seconds, self.items, self.waits):
+                values.append(0.0)
 
     def coarsen(self, stride: int) -> None:
         size = stride // self.stride
         if size > 1:
-            for values in (self.seconds, self.items):
+            for values in (self.seconds, self.items, self.waits):
                 values[:] = [sum(values[at : at + size]) for at in range(0, len(values), size)]
             self.stride = stride
 
@@ -74,15 +75,13 @@ class Pacer:
     def raise_floor(self, min_steps: int) -> None:
         self._limits = replace(self._limits, min_steps=max(self._limits.min_steps, min_steps))
 
-    def add(
-        self, rank: int, ends: Sequence[int], seconds: Sequence[float], items: Sequence[float]
-    ) -> None:
+    def add(self, rank: int, progress: Progress) -> None:
         if self.finished:
             return
-        series = self._series[rank]
-        for end, took_s, count in zip(ends, seconds, items, strict=True):
-            if self._last_step is None or end <= self._last_step:
-                series.add(end, took_s, count)
+        waits = progress.waits or [0.0] * len(progress.ends)
+        for sample in zip(progress.ends, progress.seconds, progress.items, waits, strict=True):
+            if self._last_step is None or sample[0] <= self._last_step:
+                self._series[rank].add(*sample)
 
     def decide(self) -> None:
         """Look at the samples so far, after every rank has ended an order."""
@@ -98,8 +97,10 @@ class Pacer:
                 self._final = samples if stopping.is_finished(samples, self._limits) else None
         elif self._last_step is None:
             if stopping.is_warm(samples, self._limits):
+                # The step after an order pays for that order's report, so it is left out too.
                 self._fit_stride(self._order.until + self._exact_steps)
-                self._warmup_steps = _round_up(self._order.until, self._stride)
+                self._warmup_steps = _round_up(self._order.until + 1, self._stride)
+                self._order_steps = self._exact_steps + self._stride
                 self._last_step = self._warmup_steps + self._exact_steps
         elif samples.steps == self._last_step:
             self._final = samples
@@ -108,11 +109,13 @@ class Pacer:
         done = self._order.until
         if self.finished or done >= (self._last_step or math.inf):
             order_s = _UNMEASURED_ORDER_S
+        elif self._last_step:
+            order_s = _LONGEST_ORDER_S
         else:
             order_s = min(max((done + 1) * self._step_s / 20, _SHORTEST_ORDER_S), _LONGEST_ORDER_S)
         self._order_steps = max(min(int(order_s / self._step_s), 3 * self._order_steps), 1)
         until = done + self._order_steps
-        if self._last_step is None:
+        if self._last_step is None and not self.finished:
             self._fit_stride(until)
         until = _round_up(until, self._stride)
         if self._last_step is not None and done < self._last_step:
@@ -143,6 +146,13 @@ class Pacer:
 
     def rate(self) -> Rate | None:
         return stopping.rate_of(self.samples(), self._warmup_steps)
+
+    def starved(self, rate: Rate) -> float | None:
+        """The largest share of the measured time that a rank waited for batches, if any did."""
+        samples = self.samples()
+        window = slice(rate.warmup_steps // samples.steps_per_sample, len(samples.seconds))
+        waited_s = max(sum(series.waits[window]) for series in self._series)
+        return min(waited_s / sum(samples.seconds[window]), 1.0) or None
 
     def _fit_stride(self, steps: int) -> None:
         while steps > _MOST_SAMPLES * self._stride:

@@ -17,7 +17,7 @@ import torch.distributed
 
 from pytest_gpubench.devices import backend
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.launch import rank_session
+from pytest_gpubench.launch import coverage, rank_session
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import (
     STACK_SIGNAL,
@@ -63,7 +63,8 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     finished = Finished()
     try:
         runtime = _start(assignment)
-        finished = rank_session.run(assignment, runtime, channel, stacks)
+        with coverage.measuring(assignment.coverage):
+            finished = rank_session.run(assignment, runtime, channel, stacks)
     except BaseException as error:
         if os.getpid() == pid:
             channel.send(rank_session.verdict_on(error))
@@ -77,6 +78,8 @@ def _run(assignment: Assignment, channel: Channel) -> None:
 
 
 def _start(assignment: Assignment) -> backend.Runtime:
+    if assignment.cores:
+        os.sched_setaffinity(0, assignment.cores)
     torch.set_num_threads(assignment.threads)
     runtime = backend.load(assignment.backend).open(assignment.rank, assignment.device)
     # A fork inherits the template's random state.

@@ -5,9 +5,11 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
+import re
+import sys
 import traceback
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import pluggy
@@ -57,7 +59,9 @@ class RankSession:
     def __init__(
         self, assignment: Assignment, runtime: Runtime, channel: Channel, stacks: int
     ) -> None:
-        self.sweep = assignment.sweep
+        self.sweep, self.item_name = assignment.sweep, assignment.node_names[-1]
+        self._preloaded = set(sys.modules)
+        self._folders: tuple[str, ...] = ()
         self.concluded = False
         """Whether the case passed, or the supervisor has been told that it did not."""
         self._assignment, self._runtime, self._channel = assignment, runtime, channel
@@ -77,11 +81,18 @@ class RankSession:
             notes=self._tf32.notes,
             properties=self._properties,
             warnings=self._warnings,
+            sources=_own_files(sys.modules.keys() - self._preloaded, self._folders),
         )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[RANK] = self
+        self._folders = (f"{config.rootpath}/", f"{Path(self._assignment.file).parent}/")
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        """The supervisor keeps pytest-timeout's time."""
+        return True
 
     def pytest_sessionstart(self) -> None:
         faulthandler.enable(self._stacks)
@@ -209,6 +220,19 @@ def _causes(error: BaseException) -> list[Raised]:
         queue += cause.exceptions if isinstance(cause, BaseExceptionGroup) else []
         queue += [cause.__cause__] if cause.__cause__ else []
     return causes
+
+
+def _own_files(modules: Iterable[str], folders: tuple[str, ...]) -> list[str]:
+    """The files of these modules that lie in these folders, but not in an environment there."""
+    # Not getattr, which would make a lazy module import all that it can.
+    files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in modules)
+    return [
+        _sendable(file)
+        for file in files
+        for folder in folders
+        if isinstance(file, str) and file.startswith(folder)
+        if not re.search(r"(^|/)((site|dist)-packages|python3[.\d]*)/", file.removeprefix(folder))
+    ]
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:

@@ -23,9 +23,14 @@ _STACK_WAIT_S = 0.3
 class Supervisor:
     """It signals only ranks that it has not had reaped, whose pids nobody else can have."""
 
-    def __init__(self, template: Template, on_tick: Callable[[Sequence[Job]], None]) -> None:
+    def __init__(
+        self,
+        template: Template,
+        on_start: Callable[[], None],
+        on_tick: Callable[[Sequence[Job]], None],
+    ) -> None:
         self.jobs: list[Job] = []
-        self._template, self._on_tick = template, on_tick
+        self._template, self._on_start, self._on_tick = template, on_start, on_tick
         self._selector = selectors.DefaultSelector()
 
     def adopt(self, job: Job, rank: Rank) -> None:
@@ -54,7 +59,7 @@ class Supervisor:
             next_tick = now + _TICK_S
             if now >= deadline:
                 # A replica that is only keeping the load on for a hung one has its result.
-                self.time_out([job for job in self.jobs if overdue or not _keeps_load(job)])
+                self._time_out([job for job in self.jobs if overdue or not _keeps_load(job)])
                 deadline, overdue = now + GRACE_S, True
             for job in self.jobs:
                 self._check_pulse(job)
@@ -62,7 +67,7 @@ class Supervisor:
                     self._end(job)
             self._on_tick(self.jobs)
 
-    def time_out(self, jobs: Sequence[Job]) -> None:
+    def _time_out(self, jobs: Sequence[Job]) -> None:
         late = [rank for job in jobs for rank in job.ranks if not rank.is_over]
         for rank in late:
             rank.timed_out = True
@@ -94,8 +99,9 @@ class Supervisor:
         live = [job for job in self.jobs if not job.broken]
         if all(job.is_ready for job in live):
             for job in live:
-                if not job.started:
+                if job.started_at is None:
                     job.start()
+                    self._on_start()
         for job in live:
             while job.needs_answer():
                 job.pacer.decide()

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from msgspec import Struct
 
+from pytest_gpubench import requirements
 from pytest_gpubench.devices.backend import Backend, path_of
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.launch import server
+from pytest_gpubench.launch import nursery, server
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import FromRank, Probe, Probed
 from pytest_gpubench.precision import TF32_OVERRIDES
 from pytest_gpubench.results.record import Device
 
-# Every optimizer imports torch._dynamo when it is made, which takes as long as torch itself.
-_ALWAYS = ("torch", server.RANK_MODULE, "torch._dynamo", "numpy.random")
 _PROBE_LIMIT_S = 300
+_CLOSING_LIMIT_S = 15
+_MOST_WORKERS = 1024
 
 
 class TemplateLost(Exception):
@@ -43,35 +48,40 @@ class Spawned:
 class Template:
     """Starts and ends ranks. Closing it, or dying, ends every process that it ever started."""
 
-    def __init__(self, backend: Backend, devices: Sequence[Device], folder: Path) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        devices: Sequence[Device],
+        threads: int,
+        folder: Path | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        """Ranks start in `folder`. Templates with the same `run_id` share their imports."""
+        if requirements.is_missing("torch"):
+            raise UserError("benchmarks need torch, which is not installed: pip install torch")
         self.scratch = Path(tempfile.mkdtemp(prefix="gpubench-"))
         self.notes: list[str] = []
         self.broken = False
         """Set while a request is open: after an interruption, replies no longer line up."""
-        self._backend, self._devices, self._folder = backend, devices, folder
+        self._backend, self._devices, self._threads = backend, devices, threads
+        self._folder = folder or Path.cwd()
+        self.keeper_pid = 0
+        """Every rank descends from this process."""
         self._fresh = False
         self._tried: set[str] = set()
-        # With this, asking whether there is a GPU goes to NVML and leaves the driver alone.
-        environment = self._environment(devices, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+        self._nursery: subprocess.Popen[bytes] | None = None
         ours, theirs = socket.socketpair()
-        with theirs, (self.scratch / "template.log").open("wb") as log:
-            arguments = [server.__name__, str(theirs.fileno()), str(self.scratch)]
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", *arguments],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        with theirs, (self.scratch / "template.log").open("ab") as log:
+            self._lifeline = self._connect(f"\0gpubench-{run_id or uuid.uuid4().hex}", log)
+            descriptors = [theirs.fileno(), log.fileno()]
+            socket.send_fds(self._lifeline, [os.fsencode(self.scratch)], descriptors)
         self._channel = Channel(ours, server.Reply)
 
     def warm_up(self, plugins: Iterable[str]) -> dict[str, str]:
         """Import what every rank needs, check that ranks can use the devices, and give versions."""
-        self._ask(server.Preload(_ALWAYS[0]))
-        self._ask(server.Preload(_ALWAYS[1]))
-        self.preload([*_ALWAYS[2:], *plugins])
+        self.preload(plugins)
+        self.sweep()
+        self.keeper_pid = int(self._lifeline.recv(32))
         probed = self._probe()
         if probed.problem:
             forked, self._fresh = probed, True
@@ -83,6 +93,12 @@ class Template:
         if probed.problem:
             raise UserError(f"torch cannot use the {self._backend.name} device: {probed.problem}")
         return probed.libraries
+
+    def is_alive(self) -> bool:
+        if not self.broken:
+            with suppress(TemplateLost):
+                self.sweep()
+        return not self.broken
 
     def preload(self, modules: Iterable[str]) -> None:
         """Import the installed libraries among these, where safe. A rank imports the rest."""
@@ -116,10 +132,48 @@ class Template:
         self._ask(server.Sweep())
 
     def close(self) -> None:
+        """Returns when every process has ended."""
         self._channel.socket.close()
-        # A byte as well as the end of the pipe, which a fork of this process would keep open.
-        with suppress(BrokenPipeError):
-            self._keeper.communicate(b"\n")
+        # A byte, or a shutdown, and not only a close: a fork of this process may hold a copy.
+        if self._nursery:
+            with suppress(BrokenPipeError):
+                self._nursery.communicate(b"\n")
+        with self._lifeline, suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.settimeout(_CLOSING_LIMIT_S)
+            while self._lifeline.recv(32):
+                pass
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _connect(self, address: str, log: IO[bytes]) -> socket.socket:
+        """Reach the run's nursery. Whoever gets its address first starts it."""
+        while True:
+            with socket.socket(socket.AF_UNIX) as listener:
+                try:
+                    listener.bind(address)
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+                else:
+                    listener.listen(_MOST_WORKERS)
+                    self._start_nursery(listener, log)
+                connection = socket.socket(socket.AF_UNIX)
+                if connection.connect_ex(address) == 0 and nursery.is_same_user(connection):
+                    return connection
+            connection.close()
+            address += "+"
+
+    def _start_nursery(self, listener: socket.socket, log: IO[bytes]) -> None:
+        self._nursery = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", nursery.__name__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            # With this, asking whether there is a GPU goes to NVML and leaves the driver alone.
+            env=self._environment(self._devices, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}),
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
 
     def _probe(self) -> Probed:
         rank = self.spawn(self._devices, {})
@@ -140,7 +194,9 @@ class Template:
         return probed
 
     def _environment(self, devices: Sequence[Device], more: Mapping[str, str]) -> dict[str, str]:
-        merged = {**os.environ, **self._backend.environment(devices), **more}
+        # numpy's libraries size their thread pools by this when they are imported.
+        threads = {"OMP_NUM_THREADS": str(self._threads)}
+        merged = {**os.environ, **threads, **self._backend.environment(devices), **more}
         return {
             name: value
             for name, value in merged.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Literal, ParamSpec, SupportsFloat, TypeVar, overload
@@ -17,6 +18,8 @@ from pytest_gpubench.precision import PRECISIONS
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+# Handing over a batch that is ready takes less.
+_NOTICEABLE_WAIT_S = 1e-4
 
 
 class GpuBench:
@@ -197,7 +200,11 @@ class GpuBench:
     def _feed(self, batches: Iterable[_T]) -> Iterator[_T]:
         source = feed(batches)
         for _ in self._loop.run(min_steps=prefetched(batches)):
-            yield next(source)
+            start = time.perf_counter()
+            batch = next(source)
+            if (waited_s := time.perf_counter() - start) > _NOTICEABLE_WAIT_S:
+                self._loop.note_wait(waited_s)
+            yield batch
         source.close()
 
     def _step_scaled(

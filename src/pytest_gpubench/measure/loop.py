@@ -20,7 +20,7 @@ from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Order, Progress, Ready
 from pytest_gpubench.measure.tf32 import Tf32Guard
 
-Kind = Literal["count", "loss", "scale"]
+Kind = Literal["count", "loss", "scale", "wait"]
 
 
 class Diverged(ArithmeticError):
@@ -125,6 +125,12 @@ class Loop:
         else:
             _check_loss(float(_scalar("loss", loss)), "outside the timed loop")
 
+    def note_wait(self, seconds: float) -> None:
+        """A wait for a batch costs nothing if the device had work queued until its end."""
+        block = self._block
+        if self._runtime.has_passed(block.samples[-1][1] if block.samples else block.start):
+            block.notes.append(("wait", self._step, len(block.samples), seconds))
+
     def note_scale(self, scale: torch.Tensor) -> None:
         if self._state == "running":
             self.knows_scale = True
@@ -186,7 +192,7 @@ class Loop:
                 ends, marks, counts = zip(*block.samples, strict=True)
                 # After a failure, notes may belong to a step that has no sample.
                 items = [*counts, 0.0]
-                progress.losses += self._read_notes(block, items, judge)
+                self._read_notes(block, items, progress, judge)
                 progress.ends += ends
                 progress.seconds += map(runtime.seconds, (block.start, *marks), marks)
                 progress.items += items[:-1]
@@ -195,17 +201,19 @@ class Loop:
             self._channel.send(progress)
 
     def _read_notes(
-        self, block: _Block, items: list[float], judge: bool
-    ) -> list[tuple[int, float]]:
-        """Add the counts to their samples, and give the block's last finite loss."""
+        self, block: _Block, items: list[float], progress: Progress, judge: bool
+    ) -> None:
+        """Add the counts to their samples, and the waits and the last loss to `progress`."""
         fetched = iter([] if block.fetched is None else block.fetched.tolist())
-        last_loss = []
+        last_loss, waits = [], [0.0] * len(items)
         for kind, step, sample, known in block.notes:
             value = next(fetched) if known is None else known
             if kind == "scale":
                 # The scaler lowers its scale exactly when it skips an update.
                 self._skipped_updates += self._scale is not None and value < self._scale
                 self._scale = value
+            elif kind == "wait":
+                waits[sample] += value
             elif kind == "count" and 0 <= value < math.inf:
                 items[sample] += value
             elif kind == "loss" and math.isfinite(value):
@@ -214,7 +222,8 @@ class Loop:
                 raise ValueError(f"gpubench.count got {value} in step {step + 1}")
             elif judge:
                 _check_loss(value, f"in step {step + 1}")
-        return last_loss
+        progress.losses += last_loss
+        progress.waits += waits[:-1]
 
 
 def _scalar(kind: Kind, value: Any) -> torch.Tensor | float:

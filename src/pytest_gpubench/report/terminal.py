@@ -1,14 +1,16 @@
-"""The terminal summary: System, Breakdown, Scores and Errors."""
+"""The terminal summary. A section with nothing to say is left out."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 from pytest_gpubench.report.errors import group_errors
 from pytest_gpubench.report.notes import notes_on, unsettled_rates
 from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table
+from pytest_gpubench.report.warnings import warnings_on
 from pytest_gpubench.results.record import CaseResult, Hardware, Run, Settings
 from pytest_gpubench.results.score import failure_rate, overall_score, row_of, scaling
 
@@ -16,7 +18,6 @@ _COLUMNS = ("bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_
 # A log file has no width, though pytest takes it for 80 columns.
 _LEAST_WIDTH = 120
 _OUTPUT_LINES = 10
-_INTERRUPTED = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ def summary(run: Run, width: int) -> Iterator[Line]:
         "System": _system(run),
         "Breakdown": _breakdown(run, width),
         "Scaling": _scaling(run, width),
+        "Telemetry": _telemetry(run, width),
+        "Warnings": (
+            Line(text, ("yellow",)) for text in warnings_on(run, _distinct_names(run.cases))
+        ),
         "Scores": _scores(run),
         "Errors": _errors(run),
     }
@@ -132,6 +137,34 @@ def _scaling(run: Run, width: int) -> Iterator[Line]:
         yield from (Line(line) for lines in laid_out for line in lines)
 
 
+def _telemetry(run: Run, width: int) -> Iterator[Line]:
+    names = _distinct_names(run.cases)
+    rows = [("bench", "util%", "watts", "joules", "items/J", "max C", "MHz", "throttled")]
+    for case in run.cases:
+        devices = [device for replica in case.replicas for device in replica.telemetry]
+        known = [device.throttling for device in devices if device.throttling is not None]
+        if devices:
+            rows.append(
+                (
+                    names[case.id],
+                    _whole(fmean, (device.utilisation_percent for device in devices)),
+                    _whole(fmean, (device.power_w for device in devices)),
+                    _whole(fmean, (device.energy_j for device in devices)),
+                    figure(row_of(case).items_per_joule),
+                    _whole(max, (device.temperature_c for device in devices)),
+                    _whole(fmean, (device.clock_mhz for device in devices)),
+                    ", ".join(sorted(set().union(*known))) or ("no" if known else UNKNOWN),
+                )
+            )
+    if rows[1:]:
+        yield from (Line(line) for lines in table(rows, {0, 7}, width) for line in lines)
+
+
+def _whole(combine: Callable[[list[float]], float], values: Iterable[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return f"{combine(known):.0f}" if known else UNKNOWN
+
+
 def _scores(run: Run) -> Iterator[Line]:
     rows = [row_of(case) for case in run.cases]
     rate, score = failure_rate(rows), overall_score(rows)
@@ -160,7 +193,9 @@ def _reasons(run: Run) -> Iterator[str]:
     expected = sum(case.expected_failure for case in failed)
     if expected:
         yield f"{plural(expected, 'case')} failed as an xfail mark expects."
-    if run.exit_code in (None, _INTERRUPTED):
+    if run.resumed_from:
+        yield f"This run continues {run.resumed_from}, and includes its results."
+    if not run.complete:
         yield "The run was cut short, so these figures are for a part of it."
     elif run.exit_code == 0 and len(failed) > expected:
         yield f"Failures of up to {run.settings.max_failure_rate:g}% are tolerated."

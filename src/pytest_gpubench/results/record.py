@@ -24,6 +24,9 @@ class Device(Struct, frozen=True, kw_only=True):
     memory_mib: int | None = None
     tf32: bool = False
     bf16: bool = True
+    index: int | None = None
+    """Its number in the runtime, for a back end whose masks cannot name it by UUID."""
+    pci_address: str | None = None
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -60,6 +63,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """None: as many as fit."""
     steps: int | None
     max_failure_rate: float
+    batch_sizes: tuple[int, ...] | None = None
+    weights: tuple[tuple[str, float], ...] = ()
 
 
 class Samples(Struct, frozen=True, kw_only=True):
@@ -85,6 +90,21 @@ class Rate(Struct, frozen=True, kw_only=True):
     drift: float | None
 
 
+class Telemetry(Struct, frozen=True, kw_only=True):
+    """One device over the measured steps. None stands for what it does not support."""
+
+    device: str
+    readings: int
+    utilisation_percent: float | None
+    power_w: float | None
+    energy_j: float | None
+    temperature_c: float | None
+    """The highest; the others are means."""
+    clock_mhz: float | None
+    throttling: tuple[str, ...] | None
+    foreign_pids: tuple[int, ...] | None
+
+
 class Failure(Struct, frozen=True, kw_only=True):
     rank: int
     kind: str
@@ -106,6 +126,10 @@ class Replica(Struct, frozen=True, kw_only=True):
     skipped_updates: int = 0
     """Optimizer steps that the fp16 scaler skipped, warm-up included."""
     metrics: dict[str, float | None] = {}
+    starved: float | None = None
+    """The share of the measured time in which the device had no work and a batch was awaited."""
+    telemetry: tuple[Telemetry, ...] = ()
+    items_per_joule: float | None = None
     failure: Failure | None = None
 
 
@@ -128,6 +152,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     replicas: tuple[Replica, ...] = ()
     notes: tuple[str, ...] = ()
     duration_s: float = 0.0
+    sources: dict[str, str] = {}
+    """A fingerprint of each file of the project that the case ran."""
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -136,6 +162,10 @@ class Run(Struct, frozen=True, kw_only=True):
     started_at: str
     exit_code: int | None
     """None while the run goes on, and for one that was killed."""
+    complete: bool = False
+    """Whether it reached its last selected test."""
+    resumed_from: str | None = None
+    """The stored run that this one continues and includes."""
     settings: Settings
     hardware: Hardware
     host: Host

@@ -23,6 +23,7 @@ class Row:
     sem: float | None = None
     std: float | None = None
     peak_memory_mib: float | None = None
+    items_per_joule: float | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Scaling:
 def row_of(case: CaseResult) -> Row:
     rates = [r.rate for r in case.replicas if r.outcome == "ok" and r.rate]
     peaks = [r.peak_memory_mib for r in case.replicas if r.peak_memory_mib is not None]
+    yields = [r.items_per_joule for r in case.replicas if r.items_per_joule is not None]
     perf = fmean(rate.value for rate in rates) if rates else None
     errors = [rate.sem * rate.value for rate in rates if rate.sem is not None]
     sem = std = None
@@ -53,6 +55,7 @@ def row_of(case: CaseResult) -> Row:
         sem=sem,
         std=std,
         peak_memory_mib=max(peaks, default=None),
+        items_per_joule=fmean(yields) if yields else None,
     )
 
 

@@ -1,0 +1,55 @@
+"""Ending this process's own descendants, and no other process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+# A process that is stuck in a driver outlives SIGKILL, and must not hold up the run.
+_DYING_LIMIT_S = 10
+
+
+def adopt_orphans() -> None:
+    """From now on no descendant gets away, not even one in a session of its own."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def reap(pid: int) -> int | None:
+    """End a child and its descendants, and give its exit code."""
+    child = psutil.Process(pid)
+    _kill([child, *child.children(recursive=True)])
+    deadline = time.monotonic() + _DYING_LIMIT_S
+    while time.monotonic() < deadline:
+        reaped, status = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            return os.waitstatus_to_exitcode(status)
+        time.sleep(0.002)
+    return None
+
+
+def end_descendants() -> None:
+    deadline = time.monotonic() + _DYING_LIMIT_S
+    while bury() and time.monotonic() < deadline:
+        _kill(psutil.Process().children(recursive=True))
+        time.sleep(0.005)
+
+
+def bury() -> bool:
+    """Reap the children that have ended, and say whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _kill(victims: list[psutil.Process]) -> None:
+    for process in victims:
+        with suppress(psutil.Error):
+            process.kill()

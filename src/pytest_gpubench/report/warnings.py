@@ -1,0 +1,64 @@
+"""Signs that a figure says more about the machine's state than about the workload."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import median
+
+from pytest_gpubench.report.text import plural
+from pytest_gpubench.results.record import CaseResult, Device, Run
+
+# Under full load a card is meant to run at its power limit.
+_NORMAL_THROTTLING = {"power cap"}
+_STARVED = 0.1
+# Healthy cards of one model differ by a few percent.
+_SLOWER = 0.1
+_MOST_NAMED = 2
+
+
+def warnings_on(run: Run, names: Mapping[str, str]) -> Iterator[str]:
+    """Each warning once, with the cases that it concerns."""
+    devices = {device.uuid: device for device in run.hardware.devices}
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    for case in run.cases:
+        for warning, own in (*_disturbed(case, devices), *_starved(case), *_slower(case, devices)):
+            found[warning].append(f"{names[case.id]} ({own})" if own else names[case.id])
+    for warning, cases in found.items():
+        rest = len(cases) - _MOST_NAMED
+        more = f" and {plural(rest, 'more case')}" if rest > 0 else ""
+        yield f"{warning}, in {', '.join(cases[:_MOST_NAMED])}{more}"
+
+
+def _disturbed(case: CaseResult, devices: Mapping[str, Device]) -> Iterator[tuple[str, str]]:
+    for seen in (seen for replica in case.replicas for seen in replica.telemetry):
+        label = devices[seen.device].label if seen.device in devices else seen.device
+        if reasons := sorted(set(seen.throttling or ()) - _NORMAL_THROTTLING):
+            yield f"{label} was throttled ({', '.join(reasons)})", ""
+        if seen.foreign_pids:
+            pids = ", ".join(map(str, seen.foreign_pids))
+            yield f"{label} was shared with another process (pid {pids})", ""
+
+
+def _starved(case: CaseResult) -> Iterator[tuple[str, str]]:
+    share = max((replica.starved or 0 for replica in case.replicas), default=0)
+    if share > _STARVED:
+        yield "The device was starved by the data loader", f"{share:.0%} of the time"
+
+
+def _slower(case: CaseResult, devices: Mapping[str, Device]) -> Iterator[tuple[str, str]]:
+    """Replicas ran side by side, so they can be compared with those on the same model."""
+    rates = [
+        ([devices[uuid] for uuid in replica.devices], replica.rate)
+        for replica in case.replicas
+        if replica.rate and set(replica.devices) <= devices.keys()
+    ]
+    for own, rate in rates:
+        models = [device.name for device in own]
+        siblings = [r for other, r in rates if other != own and [d.name for d in other] == models]
+        if not siblings or rate.high is None:
+            continue
+        shortfall = 1 - rate.value / median(sibling.value for sibling in siblings)
+        if shortfall > _SLOWER and rate.high < median(sibling.low or 0 for sibling in siblings):
+            label = " or ".join(device.label for device in own)
+            yield f"{label} was slower than its siblings", f"by {shortfall:.0%}"

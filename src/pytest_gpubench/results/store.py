@@ -1,0 +1,122 @@
+"""The runs under .gpubench/runs.
+
+While a run lasts it is a journal, NAME.jsonl: the run with no cases, then a line for each case as
+it ends. A kill can tear only the last line. A run that ends becomes NAME.json.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.results.files import read_text, write_whole
+from pytest_gpubench.results.record import FORMAT, VERSION, CaseResult, Run
+
+
+class _Label(msgspec.Struct):
+    format: str
+    version: int
+
+
+def folder_of(root: Path) -> Path:
+    return root / ".gpubench" / "runs"
+
+
+def latest(folder: Path) -> Path | None:
+    """Names sort by time. Of a journal and its finished file, the file wins."""
+    stored = [*folder.glob("*.json"), *folder.glob("*.jsonl")]
+    return max(stored, key=lambda path: (path.stem, path.suffix == ".json"), default=None)
+
+
+def is_running(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def read_run(path: Path) -> Run:
+    text = read_text(path)
+    head, *lines = text.split("\n") if path.suffix == ".jsonl" else [text]
+    try:
+        label = msgspec.json.decode(head, type=_Label)
+        if label.format != FORMAT:
+            raise UserError(f"{path} is not a run of {FORMAT}")
+        if label.version > VERSION:
+            raise UserError(f"{path} has format {label.version}; upgrade {FORMAT} to read it")
+        run = msgspec.json.decode(head, type=Run)
+        # What follows the last line end is nothing, or a line that a kill cut short.
+        cases = [msgspec.json.decode(line, type=CaseResult) for line in lines[:-1]]
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{path} is damaged, or is not a run of {FORMAT}: {error}") from error
+    by_id = {case.id: case for case in (*run.cases, *cases)}
+    return msgspec.structs.replace(run, cases=tuple(by_id.values()))
+
+
+class Journal:
+    """Stores one run. What a full disk refuses is kept, and tried again with the next case."""
+
+    def __init__(self, folder: Path, head: Run) -> None:
+        self.problem: str | None = None
+        self.path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{secrets.token_hex(2)}.jsonl"
+        self._head = _line(head)
+        self._unwritten = b""
+        self._descriptor: int | None = None
+        self._size = 0
+
+    def add(self, case: CaseResult) -> None:
+        self._unwritten += _line(case)
+        try:
+            descriptor = self._open()
+            # At a known offset, so that a retry overwrites a line that was cut short.
+            while self._unwritten:
+                written = os.pwrite(descriptor, self._unwritten, self._size)
+                self._size, self._unwritten = self._size + written, self._unwritten[written:]
+            os.fsync(descriptor)
+            self.problem = None
+        except OSError as error:
+            self._complain(error)
+
+    def finish(self, run: Run) -> None:
+        try:
+            self._make_folder()
+            write_whole(self.path.with_suffix(".json"), _line(run))
+            self.path.unlink(missing_ok=True)
+            self.problem = None
+        except OSError as error:
+            if self._unwritten or self._descriptor is None:
+                self._complain(error)
+        finally:
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+                self._descriptor = None
+
+    def _open(self) -> int:
+        if self._descriptor is None:
+            self._make_folder()
+            write_whole(self.path, self._head)
+            self._descriptor, self._size = os.open(self.path, os.O_WRONLY), len(self._head)
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return self._descriptor
+
+    def _make_folder(self) -> None:
+        if not self.path.parent.is_dir():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            (self.path.parent / ".gitignore").write_text("*\n")
+
+    def _complain(self, error: OSError) -> None:
+        self.problem = f"This run is not stored whole in {self.path.parent}: {error.strerror}."
+
+
+def _line(record: msgspec.Struct) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
