@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 REPORTS = ("--gpubench-json=run.json", "--junitxml=junit.xml")
 _OUTER_RUN = ("PYTEST_", "COV_", "GITHUB_", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE", "OMP_")
@@ -47,7 +49,7 @@ class Result:
     def junit(self, start):
         start = start if "[" in start else f"{start}["
         tests = ElementTree.fromstring(self.junit_text).iter("testcase")
-        (found,) = (test for test in tests if test.get("name").startswith(f"test_{start}"))
+        (found,) = (test for test in tests if test.get("name", "").startswith(f"test_{start}"))
         return found
 
     def properties(self, start):
@@ -75,6 +77,17 @@ class Project:
             "GPUBENCH_LEASE_DIR": str(path.with_name(f"{path.name}-leases")),
         }
         self.env.pop("CI", None)
+        self.env["GPUBENCH_TEST_PROJECT"] = str(path)
+
+    def processes(self):
+        """The living processes that this project's runs have started, however indirectly."""
+        found = psutil.process_iter(["environ", "status"])
+        return [
+            process
+            for process in found
+            if (process.info["environ"] or {}).get("GPUBENCH_TEST_PROJECT") == str(self.path)
+            and process.info["status"] != psutil.STATUS_ZOMBIE
+        ]
 
     def write(self, name, text):
         file = self.path / name

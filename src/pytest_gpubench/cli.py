@@ -71,6 +71,6 @@ def _try_torch(backend: Backend, found: Inventory) -> str:
     """Asked in another process, as a run does."""
     template = Template(backend, found.visible, threads=1)
     try:
-        return ", ".join(f"{name} {version}" for name, version in template.warm_up([]).items())
+        return ", ".join(f"{name} {version}" for name, version in template.warm_up().items())
     finally:
         template.close()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.config import default_plugins
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
@@ -107,3 +108,7 @@ def discard_junit(config: pytest.Config) -> None:
     """Keep pytest from writing its JUnit file."""
     if writer := config.stash.get(xml_key, None):
         writer.logfile = os.devnull
+
+
+def builtin_plugins() -> list[str]:
+    return [f"_pytest.{name}" for name in default_plugins]

@@ -46,16 +46,10 @@ class Runner:
         if self._template and self._template.is_alive():
             return self._template
         self.pytest_sessionfinish()
-        plan, config = self._plan, self._config
-        plugins = (
-            getattr(p, "__name__", "") for p, _ in config.pluginmanager.list_plugin_distinfo()
-        )
+        plan = self._plan
         try:
-            folder = config.invocation_params.dir
-            self._template = Template(
-                plan.backend, plan.hardware.devices, plan.threads, folder, run_id(config)
-            )
-            libraries = self._template.warm_up(plugins)
+            self._template = new_template(self._config, plan)
+            libraries = self._template.warm_up()
         except (TemplateLost, OSError) as error:
             raise UserError(f"cannot start ranks: {' '.join(str(error).split())}") from error
         notes = (*plan.hardware.notes, *self._template.notes)
@@ -165,6 +159,12 @@ class Runner:
         if base := self._config.getoption("basetemp", None):
             return Path(base).parent / "gpubench-leases"
         return leases.machine_folder() / run_id(self._config)[:8]
+
+
+def new_template(config: pytest.Config, plan: Plan) -> Template:
+    plugins = (getattr(p, "__name__", "") for p, _ in config.pluginmanager.list_plugin_distinfo())
+    devices, folder = plan.hardware.devices, config.invocation_params.dir
+    return Template(plan.backend, devices, plan.threads, folder, run_id(config), plugins)
 
 
 def _user() -> str:

@@ -10,6 +10,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Generator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -62,12 +63,32 @@ class Session:
         self._if_lost: dict[str, str] = {}
         """For each running case, what to record if its worker dies."""
         self._failed_cases = 0
+        self._header: list[str] = []
         self._errors: list[str] = []
         shared = config.stash[_SHARED] = {"gpubench_id": uuid.uuid4().hex}
         if options.resume:
             from pytest_gpubench.resume import last_run
 
             shared["gpubench_resumed"] = str(last_run(config.rootpath))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """If the options show that cases are meant, import torch while xdist starts workers."""
+        config = self._config
+        meant = config.getoption("gpubench_gpus") or config.getoption("gpubench_device")
+        if meant and config.pluginmanager.has_plugin("dsession"):
+            from pytest_gpubench.plan import make_plan
+            from pytest_gpubench.report.terminal import header
+            from pytest_gpubench.runner import new_template
+
+            # The workers meet the same error, and report it if it matters.
+            with suppress(UserError, OSError):
+                plan = make_plan(config, self._options)
+                self._header = header(plan.hardware, plan.settings)
+                config.add_cleanup(new_template(config, plan).close)
+
+    def pytest_report_header(self) -> list[str]:
+        return self._header
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

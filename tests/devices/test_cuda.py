@@ -1,5 +1,8 @@
 """The CUDA path, through the real nvidia-ml-py on a stand-in library and a scripted device."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.project import refusal
@@ -143,3 +146,55 @@ def test_the_cpu_never_hides_a_fault(project, standins, system, env, args, cause
 def test_a_broken_driver_does_not_stop_ordinary_tests(project, standins):
     standins.install(project, [card(0)], init_error=18).bench(f"{SIMPLE}\ndef test_plain(): pass")
     assert project.pytest("-k", "plain").code == 0
+
+
+@pytest.fixture
+def discover(project, standins):
+    """The labels of the visible devices, found in a process that has the stand-in libraries."""
+
+    def run(cards, others=None, **env):
+        standins.install(project, cards, others).env.update(env)
+        script = (
+            "import os; from pytest_gpubench.devices.cuda import CudaBackend;"
+            "print(*(d.label for d in CudaBackend().discover(os.environ).visible), sep=',')"
+        )
+        return subprocess.check_output([sys.executable, "-c", script], env=project.env, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("env", "labels"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0"}, "GPU 1"),
+        ({"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "GPU 0"),
+        ({"CUDA_VISIBLE_DEVICES": f"{uuid(1)[:7]},{uuid(0)}"}, "GPU 1,GPU 0"),
+        # Slurm sets these beside the CUDA mask, and the last has the node's own numbers.
+        (
+            {"CUDA_VISIBLE_DEVICES": "1", "ROCR_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "7"},
+            "GPU 0",
+        ),
+    ],
+)
+def test_an_index_means_what_it_means_to_cuda_which_puts_the_fastest_first(discover, env, labels):
+    cards = [card(0, name="Tesla T4", cuda_ordinal=1), card(1, cuda_ordinal=0)]
+    assert discover(cards, **env).strip() == labels
+
+
+def test_a_card_that_a_device_cgroup_denies_is_not_numbered(discover):
+    cards = [card(0, handle_error=4), card(1), card(2)]
+    assert discover(cards, CUDA_VISIBLE_DEVICES="1").strip() == "GPU 2"
+
+
+@pytest.mark.parametrize(
+    ("env", "labels"),
+    [
+        ({}, "GPU 0 MIG 0,GPU 0 MIG 2,GPU 1"),
+        ({"CUDA_VISIBLE_DEVICES": uuid(11, "MIG")}, "GPU 0 MIG 2"),
+        ({"CUDA_VISIBLE_DEVICES": f"MIG-{uuid(0)}/11/0"}, "GPU 0 MIG 2"),
+    ],
+)
+def test_a_mig_instance_is_a_device(discover, env, labels):
+    parts = {at: card(at, uuid=uuid(at, "MIG"), instance=at) for at in (10, 11)}
+    cards = [card(0, mig_mode=1, mig0=10, mig2=11), card(1)]
+    assert discover(cards, parts, **env).strip() == labels

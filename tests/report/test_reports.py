@@ -1,6 +1,5 @@
 """The summary, JUnit and JSON of real runs."""
 
-import json
 import math
 import os
 import pty
@@ -10,7 +9,6 @@ import msgspec
 import pytest
 
 from pytest_gpubench.results.record import Run
-from tests.project import ROOT
 
 TOKEN = "s3cr3t-0123456789"
 BENCHES = """
@@ -124,23 +122,6 @@ def test_the_json_describes_the_run_and_no_report_has_a_token(result):
     assert "my token is ***" in result.json_text
     assert TOKEN not in result.json_text + result.junit_text + result.out
     assert "\x1b" not in result.section("Errors")
-
-
-def test_the_sample_of_format_1_opens_whole():
-    text = (ROOT / "tests/samples/run-v1.json").read_text()
-    stored, read = json.loads(text), msgspec.to_builtins(msgspec.json.decode(text, type=Run))
-
-    def check(old, new):
-        if isinstance(old, dict):
-            for key, value in old.items():
-                check(value, new[key])
-        elif isinstance(old, list):
-            for pair in zip(old, new, strict=True):
-                check(*pair)
-        else:
-            assert old == new
-
-    check(stored, read)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total) {
 }
 
 NUMBER(nvmlDeviceGetMigMode, unsigned, "mig_mode")
+NUMBER(nvmlDeviceGetGpuInstanceId, unsigned, "instance")
+int nvmlDeviceGetComputeInstanceId(long handle, unsigned *id) { return *id = 0; }
 int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) { return *count = 7, 0; }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(long handle, unsigned slot, long *instance) {

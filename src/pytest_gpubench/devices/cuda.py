@@ -33,6 +33,7 @@ class CudaBackend:
             pynvml.nvmlInit()
             try:
                 cards, instances = _list_devices()
+                mask = _respell(environ.get(_MASK), instances)
                 driver = pynvml.nvmlSystemGetDriverVersion()
             finally:
                 pynvml.nvmlShutdown()
@@ -45,7 +46,7 @@ class CudaBackend:
             ) from error
         if not cards:
             return None
-        return _apply_mask(cards, instances, driver, environ)
+        return _apply_mask(cards, instances, driver, mask, environ)
 
     def environment(self, devices: Sequence[Device]) -> Mapping[str, str | None]:
         return {_MASK: ",".join(device.uuid for device in devices)}
@@ -134,13 +135,27 @@ def _describe(handle: Any, label: str, major: int, address: str | None) -> Devic
     )
 
 
+def _respell(mask: str | None, instances: dict[Device, list[Device]]) -> str | None:
+    """Put an instance's UUID for its older name, MIG-<card>/<GPU instance>/<compute instance>."""
+    if mask is None or "/" not in mask:
+        return mask
+    uuids = {}
+    for card, parts in instances.items():
+        for part in parts:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(part.uuid)
+            outer = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+            inner = pynvml.nvmlDeviceGetComputeInstanceId(handle)
+            uuids[f"MIG-{card.uuid}/{outer}/{inner}"] = part.uuid
+    return ",".join(uuids.get(entry.strip(), entry) for entry in mask.split(","))
+
+
 def _apply_mask(
     cards: list[Device],
     instances: dict[Device, list[Device]],
     driver: str,
+    mask: str | None,
     environ: Mapping[str, str],
 ) -> Inventory:
-    mask = environ.get(_MASK)
     numbered = cards
     # CUDA puts the fastest model first, where NVML goes by PCI address.
     mixed = len({card.name for card in cards}) > 1

@@ -54,7 +54,6 @@ def lease(
     with ExitStack() as stack:
         try:
             _make_shared(folder)
-            stack.callback((folder / name).unlink, missing_ok=True)
             stack.enter_context(_posted(folder / name, ticket))
             while True:
                 others = {key: other for key, other in tickets(folder).items() if key != name}
@@ -108,11 +107,15 @@ def _posted(path: Path, ticket: Ticket) -> Iterator[None]:
     """Publish a ticket whole and already locked, so that nobody takes it for a dead one."""
     draft = path.with_suffix(".draft")
     with draft.open("xb", buffering=0) as file:
-        os.fchmod(file.fileno(), 0o644)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(msgspec.json.encode(ticket))
-        draft.replace(path)
-        yield
+        try:
+            os.fchmod(file.fileno(), 0o644)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(msgspec.json.encode(ticket))
+            draft.replace(path)
+            yield
+        finally:
+            draft.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
 
 def _make_shared(folder: Path) -> None:

@@ -35,8 +35,7 @@ def is_same_user(connection: socket.socket) -> bool:
 def main() -> NoReturn:
     listener = socket.socket(fileno=int(sys.argv[1]))
     # Standard input is a pipe from the pytest process that started this one.
-    for module in _MODULES:
-        preload.preload(module, lifeline=0)
+    preload.preload([*_MODULES, *sys.argv[2:]], lifeline=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while 0 not in select.select([0, listener.fileno()], [], [])[0]:
         with listener.accept()[0] as lifeline:

@@ -10,6 +10,7 @@ for the fixtures that read them.
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Generator
@@ -31,6 +32,10 @@ _INHERITED = {
 _UNWANTED_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin")
 # Preloaded plugins cannot have their assertions rewritten, which must not become an error.
 _QUIET = "ignore::pytest.PytestAssertRewriteWarning"
+
+# Once in the template, and not again in every rank.
+for _module in internals.builtin_plugins():
+    importlib.import_module(_module)
 
 
 def command_line(assignment: Assignment) -> list[str]:

@@ -58,7 +58,7 @@ def serve(channel: Channel) -> NoReturn:
         reply = Reply()
         match channel.receive():
             case Preload(module):
-                preload(module)
+                preload([module])
             case Spawn() as request:
                 reply.number = _spawn(request, channel)
             case Reap(pid):

@@ -55,6 +55,7 @@ class Template:
         threads: int,
         folder: Path | None = None,
         run_id: str | None = None,
+        plugins: Iterable[str] = (),
     ) -> None:
         """Ranks start in `folder`. Templates with the same `run_id` share their imports."""
         if requirements.is_missing("torch"):
@@ -67,6 +68,7 @@ class Template:
         self._folder = folder or Path.cwd()
         self.keeper_pid = 0
         """Every rank descends from this process."""
+        self._plugins = [module for module in plugins if _is_installed_library(module)]
         self._fresh = False
         self._tried: set[str] = set()
         self._nursery: subprocess.Popen[bytes] | None = None
@@ -77,9 +79,8 @@ class Template:
             socket.send_fds(self._lifeline, [os.fsencode(self.scratch)], descriptors)
         self._channel = Channel(ours, server.Reply)
 
-    def warm_up(self, plugins: Iterable[str]) -> dict[str, str]:
-        """Import what every rank needs, check that ranks can use the devices, and give versions."""
-        self.preload(plugins)
+    def warm_up(self) -> dict[str, str]:
+        """Wait for the imports, check that ranks can use the devices, and give versions."""
         self.sweep()
         self.keeper_pid = int(self._lifeline.recv(32))
         probed = self._probe()
@@ -164,8 +165,9 @@ class Template:
             address += "+"
 
     def _start_nursery(self, listener: socket.socket, log: IO[bytes]) -> None:
+        arguments = [nursery.__name__, str(listener.fileno()), *self._plugins]
         self._nursery = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", nursery.__name__, str(listener.fileno())],
+            [sys.executable, "-P", "-u", "-m", *arguments],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

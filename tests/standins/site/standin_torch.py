@@ -6,7 +6,7 @@ import time
 from types import SimpleNamespace
 
 state = SimpleNamespace(
-    idle_at=0.0, current=None, reserved=0, collective=None, imported_by=os.getpid(), waits=0
+    idle_at=0.0, current=None, reserved=0, collective=None, imported_by=os.getpid()
 )
 
 
@@ -65,7 +65,7 @@ def visible():
 def get_device_properties(index=0):
     start_driver()
     uuid = os.environ.get("STANDIN_WRONG_CARD") or visible()[index or 0]
-    return SimpleNamespace(uuid=uuid[4:], major=8, minor=9, name="stand-in", pci_bus_id=None)
+    return SimpleNamespace(uuid=uuid[4:], major=8, minor=9, name="stand-in")
 
 
 def patch(torch):
@@ -90,4 +90,7 @@ def patch(torch):
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     torch.distributed.is_nccl_available = lambda: True
     torch.distributed.init_process_group = init_process_group
+    if "STANDIN_AMD" in os.environ:
+        torch.version.hip = "7.0"
+        torch.backends.cudnn.version = lambda: None
     torch.version.cuda = torch.version.cuda or "13.0"

@@ -1,0 +1,81 @@
+import json
+import sys
+
+import pytest
+
+from pytest_gpubench.devices import pci
+from pytest_gpubench.devices.rocm import RocmBackend
+from pytest_gpubench.errors import UserError
+from tests.standins import HERE
+
+# amdsmi lists them as GPU 0 to 3. The runtime's order is 2, 0, 3, 1.
+CARDS = [
+    {"hip_id": hip_id, "uuid": uuid, "bdf": f"0000:C{at}:00.0", "name": "MI250", "gfx": "gfx90a"}
+    | {"watts": 100 * (at + 1)}
+    for at, (hip_id, uuid) in enumerate(
+        [(1, "GPU-A1"), (3, "GPU-b2"), (0, "GPU-0000"), (2, "GPU-c3")]
+    )
+]
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    monkeypatch.syspath_prepend(HERE / "rocm")
+    monkeypatch.setenv("STANDIN_AMD", json.dumps(CARDS))
+    yield RocmBackend()
+    sys.modules.pop("amdsmi", None)
+
+
+@pytest.mark.parametrize(
+    ("environ", "numbers"),
+    [
+        ({}, [2, 0, 3, 1]),
+        ({"HIP_VISIBLE_DEVICES": "3,0"}, [1, 2]),
+        ({"ROCR_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "1"}, [1]),
+        ({"ROCR_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "0"}, [3]),
+        ({"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "1"}, [2]),
+        ({"ROCR_VISIBLE_DEVICES": "GPU-a1"}, [0]),
+        ({"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "0"}, []),
+    ],
+)
+def test_the_masks_nest(backend, environ, numbers):
+    assert [d.label for d in backend.discover(environ).visible] == [f"GPU {n}" for n in numbers]
+
+
+def test_an_inner_mask_cannot_reach_past_the_outer(backend):
+    with pytest.raises(UserError, match="in HIP_VISIBLE_DEVICES, '2' names no device"):
+        backend.discover({"ROCR_VISIBLE_DEVICES": "2", "HIP_VISIBLE_DEVICES": "2"})
+
+
+def test_a_card_with_no_uuid_is_leased_by_its_address(backend):
+    assert backend.discover({}).visible[0].uuid == "PCI-0000:c2:00.0"
+
+
+def test_an_instinct_card_without_amdsmi_is_a_fault(monkeypatch, tmp_path):
+    monkeypatch.setattr(pci, "_DEVICES", tmp_path)
+    monkeypatch.setitem(sys.modules, "amdsmi", None)
+    (tmp_path / "card").mkdir()
+    for name, text in {"vendor": "0x1002", "class": "0x038000", "device": "0x740c"}.items():
+        (tmp_path / "card" / name).write_text(f"{text}\n")
+    with pytest.raises(UserError, match="AMD GPUs cannot be used"):
+        RocmBackend().discover({})
+
+
+def test_a_run_gives_a_rank_one_mask_and_reads_the_card_that_ran(project, standins):
+    standins.install(project, []).bench("""
+        @pytest.mark.gpubench(precision=["tf32", "bf16"])
+        def test_a(gpubench):
+            masks = {name: value for name, value in os.environ.items() if "VISIBLE" in name}
+            assert masks == {"ROCR_VISIBLE_DEVICES": "3"}
+            gpubench(time.sleep, 0.1)
+    """)
+    project.env["PYTHONPATH"] += f":{HERE / 'rocm'}"
+    project.env.update(
+        STANDIN_AMD=json.dumps(CARDS), ROCR_VISIBLE_DEVICES="2,3", HIP_VISIBLE_DEVICES="1"
+    )
+    result = project.run("--gpubench-steps=10")
+    assert result.code == 0
+    assert result.case("a[tf32")["reason"] == "MI250 has no TF32"
+    (seen,) = result.replica("a[bf16")["telemetry"]
+    assert (seen["power_w"], seen["temperature_c"], seen["clock_mhz"]) == (200, None, None)
+    assert (seen["throttling"], seen["foreign_pids"]) == (["memory thermal"], [])

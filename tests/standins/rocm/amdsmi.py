@@ -1,0 +1,72 @@
+"""The part of amdsmi 7.0 that the plugin calls, for the cards in STANDIN_AMD."""
+
+import json
+import os
+import time
+from types import SimpleNamespace
+
+AmdSmiMemoryType = SimpleNamespace(VRAM=0)
+AmdSmiClkType = SimpleNamespace(GFX=0)
+AmdSmiTemperatureType = SimpleNamespace(HOTSPOT=1)
+AmdSmiTemperatureMetric = SimpleNamespace(CURRENT=0)
+
+
+class AmdSmiException(Exception):
+    pass
+
+
+def amdsmi_init():
+    pass
+
+
+def amdsmi_get_processor_handles():
+    return json.loads(os.environ["STANDIN_AMD"])
+
+
+def amdsmi_get_gpu_enumeration_info(card):
+    return {"hip_id": card["hip_id"], "hip_uuid": card["uuid"]}
+
+
+def amdsmi_get_gpu_asic_info(card):
+    return {"market_name": card["name"], "target_graphics_version": card["gfx"]}
+
+
+def amdsmi_get_gpu_device_bdf(card):
+    return card["bdf"]
+
+
+def amdsmi_get_gpu_memory_total(card, kind):
+    return 64 << 30
+
+
+def amdsmi_get_gpu_driver_info(card):
+    return {"driver_version": "6.14"}
+
+
+def amdsmi_get_gpu_activity(card):
+    return {"gfx_activity": 97}
+
+
+def amdsmi_get_power_info(card):
+    return {"current_socket_power": "N/A", "average_socket_power": card["watts"]}
+
+
+def amdsmi_get_energy_count(card):
+    """Frozen, as on some MI100."""
+    return {"energy_accumulator": 1000, "counter_resolution": 15.3}
+
+
+def amdsmi_get_temp_metric(card, sensor, metric):
+    raise AmdSmiException("not supported")
+
+
+def amdsmi_get_clock_info(card, kind):
+    return {"clk": "N/A"}
+
+
+def amdsmi_get_gpu_process_list(card):
+    return [{"pid": 1, "mem": 0}]
+
+
+def amdsmi_get_violation_status(card):
+    return {"acc_hbm_thrm": time.monotonic_ns(), "acc_socket_thrm": 5, "acc_ppt_pwr": "N/A"}
