@@ -31,7 +31,6 @@ MOST_WORKERS = 8
 
 
 def jpeg_loader(gpubench: GpuBench) -> DataLoader[tuple[Tensor, Tensor]]:
-    import torch
     from torch.utils.data import DataLoader, RandomSampler
     from torchvision import datasets, transforms
 
@@ -50,8 +49,7 @@ def jpeg_loader(gpubench: GpuBench) -> DataLoader[tuple[Tensor, Tensor]]:
         batch_size=gpubench.batch_size,
         # An epoch as short as this data set would restart the workers every few steps.
         sampler=RandomSampler(dataset, replacement=True, num_samples=gpubench.batch_size << 30),
-        # torch's thread count is this rank's share of the cores.
-        num_workers=min(torch.get_num_threads(), MOST_WORKERS),
+        num_workers=min(gpubench.cores, MOST_WORKERS),
         pin_memory=gpubench.device.type != "cpu",
     )
 

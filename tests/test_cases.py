@@ -75,6 +75,17 @@ def test_plain_parametrize_gives_an_axis_and_the_id_states_what_runs(project):
     }
 
 
+def test_an_axis_is_taken_out_of_an_id_by_its_place_and_a_param_may_have_a_marker(project):
+    project.bench("""
+        mark = pytest.mark.gpubench(gpus=2)
+        rows = [(4, 2, 4), (2, 4, 4), pytest.param(8, 2, 8, marks=mark)]
+        @pytest.mark.parametrize("layers,heads,batch_size", rows)
+        def test_a(gpubench, layers, heads): pass
+    """)
+    ids = ["bs4-1gpu-4-2", "bs4-1gpu-2-4", "bs8-2gpu-8-2"]
+    assert project.collect().ids == [f"test_a[fp32-{rest}]" for rest in ids]
+
+
 def test_markers_of_module_class_and_function_merge(project):
     project.bench("""
         pytestmark = pytest.mark.gpubench(precision="bf16", batch_size=2)

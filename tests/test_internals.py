@@ -9,7 +9,7 @@ def test_options_can_be_listed(pytester):
     config = pytester.parseconfig()
     assert internals.defines_option(config, "--junitxml")
     assert not internals.defines_option(config, "--no-such-option")
-    defaults = internals.option_defaults(config._parser)
+    defaults = {option.name: option.default for option in internals.options(config)}
     assert (defaults["xmlpath"], defaults["capture"]) == (None, "fd")
 
 

@@ -4,7 +4,7 @@ import pytest
 
 INI = """
     [pytest]
-    addopts = --log-file=run.log --ff
+    addopts = --log-file=run.log --ff -p own_plugin --attention=flash
     filterwarnings =
         error
         default::FutureWarning
@@ -19,12 +19,30 @@ CONFTEST = """
     def pytest_configure(config):
         print("configured")
 
+    def pytest_sessionfinish():
+        with open("session.log", "a") as log:
+            log.write("finished")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(item, call):
+        report = yield
+        if call.when == "call" and hasattr(item, "soft_failure"):
+            report.outcome, report.longrepr = "failed", item.soft_failure
+        return report
+
     @pytest.fixture(scope="session")
     def logged():
         with open("fixture.log", "a") as log:
             print("up", os.environ.get("RANK"), file=log, flush=True)
             yield
             print("down", os.environ.get("RANK"), file=log)
+"""
+PLUGIN = """
+    def pytest_addoption(parser):
+        parser.addoption("--attention", default="eager")
+
+    def pytest_configure(config):
+        config.attention = config.getoption("attention")
 """
 BENCHES = """
     import warnings
@@ -35,7 +53,8 @@ BENCHES = """
     @pytest.mark.gpubench(gpus="all", precision="BF16", batch_size=3)
     def test_fixtures(gpubench, logged, tmp_path, pytestconfig, precision, batch_size, gpus):
         assert (precision, batch_size, gpus) == ("bf16", 3, 2)
-        assert pytestconfig.getoption("flavour") == "mint"
+        assert (pytestconfig.getoption("flavour"), pytestconfig.attention) == ("mint", "flash")
+        assert os.environb[b"NOT_TEXT"] == b"caf\\xe9"
         with open("folders.log", "a") as log:
             print(tmp_path, file=log)
         measure(gpubench)
@@ -50,6 +69,10 @@ BENCHES = """
             record_property("colour", "red")
             warnings.warn("mind this", FutureWarning)
             measure(gpubench)
+
+    def test_soft(gpubench, request):
+        request.node.soft_failure = "not quite"
+        measure(gpubench)
 
     def test_asserts(gpubench):
         measure(gpubench)
@@ -120,7 +143,7 @@ BENCHES = """
 def folder(new_project):
     project = new_project().write("conftest.py", CONFTEST).bench(BENCHES)
     project.write("broken_lib.py", "import its_missing_dependency")
-    project.write("pytest.ini", INI)
+    project.write("pytest.ini", INI).write("own_plugin.py", PLUGIN).env["NOT_TEXT"] = "caf\udce9"
     return project
 
 
@@ -133,6 +156,7 @@ def test_fixtures_are_set_up_once_in_each_rank_and_never_in_the_pytest_process(f
     assert result.case("fixtures")["outcome"] == "ok"
     assert sorted(folder.read("fixture.log").splitlines()) == ["down 0", "down 1", "up 0", "up 1"]
     assert len(set(folder.read("folders.log").splitlines())) == 2
+    assert folder.read("session.log") == "finished"
     assert result.junit_text.count('name="test_ordinary"') == 1
     assert "FAILED test_bench.py::test_ordinary" not in result.out
 
@@ -167,7 +191,7 @@ def test_a_skip_gives_its_reason(result, name, reason):
     assert reason in result.junit(name).find("skipped").get("message")
 
 
-@pytest.mark.parametrize("name", ["teardown", "broken", "xfail_other", "xpass_strict"])
+@pytest.mark.parametrize("name", ["soft", "teardown", "broken", "xfail_other", "xpass_strict"])
 def test_what_would_be_red_in_any_test_is_red(result, name):
     assert result.case(name)["outcome"] == "error"
     assert result.junit(name).find("failure") is not None
@@ -193,4 +217,33 @@ def test_output_is_labelled_and_in_order(result):
 def test_only_the_failed_cases_run_again_under_last_failed(folder, result):
     again = folder.collect("--gpus=2", "--flavour=mint", "--lf")
     names = {name.partition("[")[0].removeprefix("test_") for name in again.ids}
-    assert names == {"asserts", "teardown", "broken", "xfail_other", "xpass_strict", "prints"}
+    assert names == {
+        "soft",
+        "asserts",
+        "teardown",
+        "broken",
+        "xfail_other",
+        "xpass_strict",
+        "prints",
+    }
+
+
+def test_a_rank_finds_its_file_in_an_odd_folder_after_a_change_of_directory(project):
+    project.write("sub/conftest.py", "import os\nos.chdir(os.path.dirname(__file__))")
+    project.bench("def test_a(gpubench): gpubench(int)", "sub/run [1]/test_it.py")
+    assert project.pytest("sub", "--gpubench-steps=1").code == 0
+
+
+@pytest.mark.skipif(not hasattr(pytest.ExitCode, "MAX_WARNINGS_ERROR"), reason="an older pytest")
+def test_subtests_and_a_limit_on_warnings(project):
+    project.bench("""
+        def test_a(gpubench, subtests):
+            gpubench(int)
+            with subtests.test():
+                pytest.skip()
+            __import__("warnings").warn("one too many")
+    """)
+    result = project.run("--gpubench-steps=1", "--max-warnings=0")
+    assert result.case("a")["outcome"] == "ok"
+    assert result.code == result.run["exit_code"] == pytest.ExitCode.MAX_WARNINGS_ERROR
+    assert "(FAIL)" in result.section("Scores")

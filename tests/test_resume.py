@@ -8,6 +8,8 @@ from tests.standins import card
 BENCHES = """
     import helper
 
+    os.environ["PYTORCH_SET_ON_IMPORT"] = "1"
+
     @pytest.mark.parametrize("name", ["good", "flaky", "last"])
     def test_a(gpubench, name):
         with open("ran.log", "a") as log:
@@ -25,9 +27,9 @@ ARGS = ("--gpubench-steps=2", "--gpubench-resume")
 @pytest.fixture(scope="module")
 def killed(new_project):
     """A run in which one case passed, one failed, and pytest was killed during the third."""
-    project = (
-        new_project().bench(BENCHES).write("helper.py", "").write("fail", "").write("kill", "")
-    )
+    project = new_project().bench(BENCHES, "sub/test_bench.py").write("sub/conftest.py", "")
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--model')")
+    project.write("pytest.ini", "").write("helper.py", "").write("fail", "").write("kill", "")
     process = project.start("--gpubench-steps=2")
     project.write("pid", str(process.pid))
     assert project.finish(process).code == -9
@@ -67,7 +69,7 @@ def test_an_old_failure_that_is_not_run_again_still_fails_the_run(copy):
     assert "Failure rate: 33.33% (FAIL)" in result.out
 
 
-@pytest.mark.parametrize("file", ["test_bench.py", "helper.py"])
+@pytest.mark.parametrize("file", ["sub/test_bench.py", "helper.py", "conftest.py"])
 def test_changed_code_is_refused_by_name(copy, file):
     copy.write(file, copy.read(file) + "\n# changed")
     assert f"code: {file}" in refusal(copy.pytest(*ARGS))
@@ -78,6 +80,7 @@ def test_changed_code_is_refused_by_name(copy, file):
     [
         ("--gpubench-size=full", "settings: size tiny -> full"),
         ("--gpubench-batch-size=2", "settings: batch_sizes unset -> 2"),
+        ("--model=large", "settings: --model unset -> "),
         ("-n2", "settings: replicas all -> 1"),
     ],
 )
@@ -99,3 +102,15 @@ def test_a_store_that_cannot_be_written_costs_no_result(project):
     result = project.run("--gpubench-steps=1")
     assert result.case("a")["outcome"] == "ok"
     assert "This run is not stored" in result.section("Scores")
+
+
+def test_code_outside_the_project_counts_and_so_does_an_edit_during_a_case(project, tmp_path):
+    project.write("../library/model.py", "").env["PYTHONPATH"] = str(tmp_path / "library")
+    project.bench("""
+        def test_a(gpubench):
+            import model
+            gpubench(int)
+            open(model.__file__, "w").write("# edited")
+    """)
+    assert project.pytest("--gpubench-steps=2").code == 0
+    assert f"code: {tmp_path}/library/model.py" in refusal(project.pytest(*ARGS))

@@ -35,6 +35,8 @@ class Case:
     variant: str
     """The id of the function's other parameters."""
     weight: float
+    share: float
+    """Its part of a declared case: below 1 where a sweep made several of one."""
     marker: Marker
 
     def __repr__(self) -> str:
@@ -61,10 +63,7 @@ def parametrize(
     with internals.parametrized_names(metafunc) as groups:
         yield
 
-    marker = _marker_of(metafunc.definition)
     given = {name for group in groups for name in group}
-    for axis in given.intersection(marker.axes):
-        raise UserError(f"{axis} is given twice, by the marker and by a parametrization; keep one")
     internals.require_fixture(metafunc, "gpubench")
     ours = ["gpubench", *(a for a in AXES if a in metafunc.fixturenames and a not in given)]
     metafunc.parametrize(
@@ -73,6 +72,9 @@ def parametrize(
 
     cases: dict[tuple[object, ...], tuple[Case, internals.Call]] = {}
     for call in internals.planned_calls(metafunc):
+        marker = _marker_of(metafunc.definition, call)
+        for axis in given.intersection(marker.axes):
+            raise UserError(f"{axis} is given twice, by the marker and as a parameter; keep one")
         others = {name: call.params[name] for name in given if name not in AXES}
         values = {a: call.params[a] for a in AXES if a in given}
         axes = {**_DEFAULTS, **marker.axes, **values}
@@ -83,7 +85,8 @@ def parametrize(
                 first, first_call = cases[key]
                 # The marks of a case that names its count win over those of "all".
                 kept = first_call if first_call.params.get("gpus") != "all" else call
-                cases[key] = replace(first, weight=first.weight + case.weight), kept
+                share = min(first.share + case.share, 1)
+                cases[key] = replace(first, weight=first.weight + case.weight, share=share), kept
             else:
                 cases[key] = case, call
     calls = list(_calls(list(cases.values())))
@@ -91,9 +94,10 @@ def parametrize(
     internals.replace_calls(metafunc, wanted or calls)
 
 
-def _marker_of(node: pytest.Item) -> Marker:
-    """A function's marker adds to its class's and its module's, argument by argument."""
+def _marker_of(node: pytest.Item, call: internals.Call) -> Marker:
+    """Those of the module, the class, the function and a `pytest.param`, argument by argument."""
     marks = list(node.iter_markers("gpubench"))[::-1]
+    marks += (mark for mark in call.marks if mark.name == "gpubench")
     args = tuple(arg for mark in marks for arg in mark.args)
     return read_marker(args, {key: value for mark in marks for key, value in mark.kwargs.items()})
 
@@ -106,9 +110,9 @@ def _expand(
         weight = marker.weight_of({**dict(zip(AXES, declared, strict=True)), **others})
         batch_sizes = sweep.batch_sizes or (batch_size,)
         counts = sweep.gpu_counts if gpus == "all" else (gpus,)
-        share = weight / (len(batch_sizes) * len(counts))
+        share = 1 / (len(batch_sizes) * len(counts))
         for swept_batch, count in itertools.product(batch_sizes, counts):
-            yield Case(precision, swept_batch, count, variant, share, marker)
+            yield Case(precision, swept_batch, count, variant, weight * share, share, marker)
 
 
 def _calls(cases: list[tuple[Case, internals.Call]]) -> Iterator[internals.Call]:
@@ -133,10 +137,18 @@ def _variant(call: internals.Call, groups: list[tuple[str, ...]]) -> str:
     parts = list(call.ids)
     if len(parts) == len(groups):
         for index, group in enumerate(groups):
-            for axis in (name for name in group if name in AXES):
-                written = rf"(^|-)({re.escape(str(call.params[axis]))}|{axis}\d+)(?=-|$)"
-                parts[index] = re.sub(written, "", parts[index], count=1).removeprefix("-")
+            written = [rf"{re.escape(_text(call.params[name]))}|{name}\d+" for name in group]
+            fields = [
+                f"(?:{text})" if name in AXES else f"({text}|.*?)"
+                for name, text in zip(group, written, strict=True)
+            ]
+            if set(group) & set(AXES) and (found := re.fullmatch("-".join(fields), parts[index])):
+                parts[index] = "-".join(found.groups())
     return "-".join(filter(None, parts))
+
+
+def _text(value: object) -> str:
+    return str(value) if isinstance(value, str | int | float) else type(value).__name__
 
 
 def _identity(value: object) -> object:

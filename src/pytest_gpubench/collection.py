@@ -69,7 +69,9 @@ class Collection:
     def _resume(self) -> None:
         if path := resumed_run(self._config):
             old, plan, root = read_run(path), self._plan, self._config.rootpath
-            resume.check(old, plan.hardware, plan.settings, describe_host(root), root)
+            resume.check(
+                old, plan.hardware, plan.settings, describe_host(root, self._options.environ), root
+            )
             self._runner.kept = {case.id: case for case in old.cases if case.outcome == "ok"}
 
     def _check(self, items: list[pytest.Item]) -> None:

@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,7 +25,7 @@ _RELEVANT = re.compile(
 )
 
 
-def describe_host(root: Path) -> Host:
+def describe_host(root: Path, environ: Mapping[str, str]) -> Host:
     return Host(
         name=platform.node(),
         os=platform.platform(),
@@ -34,8 +35,8 @@ def describe_host(root: Path) -> Host:
         memory_mib=psutil.virtual_memory().total >> 20,
         packages=_packages(),
         environment={
-            name: redact(value)
-            for name, value in sorted(os.environ.items())
+            name: redact(os.fsencode(value).decode(errors="replace"))
+            for name, value in sorted(environ.items())
             if _RELEVANT.fullmatch(name) and not is_secret(name)
         },
         git=_git(root),

@@ -15,19 +15,44 @@ from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
 
+@dataclasses.dataclass(frozen=True)
+class Option:
+    group: str
+    name: str
+    """Its attribute of `config.option`."""
+    flag: str
+    default: Any
+
+
 def defines_option(config: pytest.Config, flag: str) -> bool:
-    return any(flag in option.names() for option in _options(config._parser))
+    return any(flag in option.names() for group in _groups(config) for option in group.options)
 
 
-def option_defaults(parser: pytest.Parser) -> dict[str, Any]:
-    """The default of every option that is registered so far, by its destination."""
-    parsed = vars(parser.parse_known_args([]))
-    return {option.dest: parsed.get(option.dest) for option in _options(parser)}
+def options(config: pytest.Config) -> list[Option]:
+    """Those that are registered so far."""
+    return [
+        Option(group.name, option.dest, option.names()[-1], _default(config, option.dest))
+        for group in _groups(config)
+        for option in group.options
+    ]
 
 
-def _options(parser: pytest.Parser) -> list[Any]:
-    groups = (parser._anonymous, *parser._groups)
-    return [option for group in groups for option in group.options]
+def _groups(config: pytest.Config) -> list[Any]:
+    return [config._parser._anonymous, *config._parser._groups]
+
+
+def _default(config: pytest.Config, name: str) -> Any:
+    """As argparse gives it: from the attribute's first flag, and converted if it is text."""
+    action: Any = next(a for a in config._parser.optparser._actions if a.dest == name)
+    converts = isinstance(action.default, str) and callable(action.type)
+    return action.type(action.default) if converts else action.default
+
+
+def max_warnings_exceeded(config: pytest.Config) -> bool:
+    """pytest sets the exit code for this only after the summary has given its verdict."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    limit = getattr(reporter, "_get_max_warnings", lambda: None)()
+    return bool(reporter and limit is not None and len(reporter.stats.get("warnings", ())) > limit)
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:
@@ -44,9 +69,9 @@ def make_temp_folder(config: pytest.Config, name: str) -> Path | None:
     return factory.mktemp(name) if factory else None
 
 
-def run_unreported(item: pytest.Item) -> None:
+def run_unreported(item: pytest.Item) -> list[pytest.TestReport]:
     """Set an item up, call it and tear everything down, telling no reporter."""
-    runtestprotocol(item, log=False, nextitem=None)
+    return runtestprotocol(item, log=False, nextitem=None)
 
 
 def require_fixture(metafunc: pytest.Metafunc, name: str) -> None:

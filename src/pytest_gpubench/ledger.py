@@ -30,7 +30,7 @@ class Ledger:
             exit_code=None,
             settings=entry.settings,
             hardware=entry.hardware,
-            host=describe_host(root),
+            host=describe_host(root, options.environ),
             cases=(),
         )
         earlier = store.read_run(resumed).cases if resumed else ()

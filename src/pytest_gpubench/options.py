@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +37,8 @@ class Options:
     max_failure_rate: float = 0.0
     json: Path | None = None
     resume: bool = False
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """As the run was given it: importing a test file may change the real one."""
 
 
 def _count(text: str) -> int:
@@ -163,7 +165,7 @@ def read_options(config: pytest.Config) -> Options:
         resume = config.getoption("gpubench_resume") or config.getini("gpubench_resume")
     except (TypeError, ValueError) as error:
         raise UserError(f"gpubench_resume: {error}; write true or false") from None
-    return Options(**values, resume=resume)
+    return Options(**values, resume=resume, environ=dict(os.environ))
 
 
 def check_junit_path(config: pytest.Config) -> None:

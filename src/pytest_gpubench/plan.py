@@ -7,7 +7,7 @@ from functools import cached_property
 
 import pytest
 
-from pytest_gpubench import requirements
+from pytest_gpubench import foreign_options, requirements
 from pytest_gpubench.cases import Case, Sweep
 from pytest_gpubench.devices import inventory, placement
 from pytest_gpubench.devices.backend import Backend
@@ -25,6 +25,7 @@ class Plan:
     sweep: Sweep
     replicas: int | None
     """None: as many as fit."""
+    other_options: dict[str, str]
 
     @property
     def settings(self) -> Settings:
@@ -36,15 +37,20 @@ class Plan:
             max_failure_rate=self.options.max_failure_rate,
             batch_sizes=self.options.batch_size,
             weights=self.options.weights,
+            options=self.other_options,
         )
 
     @cached_property
     def threads(self) -> int:
-        return placement.threads_for_each(self.hardware.devices)
+        return placement.threads_for(self.core_share)
+
+    @cached_property
+    def core_share(self) -> int:
+        return placement.share_of_cores(self.hardware.devices)
 
     @cached_property
     def cores(self) -> dict[str, list[int]]:
-        return placement.nearby_cores(self.hardware.devices, self.threads)
+        return placement.nearby_cores(self.hardware.devices, max(self.threads, self.core_share))
 
     def replicas_of(self, case: Case) -> int:
         fitting = len(self.hardware.devices) // case.gpus
@@ -71,6 +77,7 @@ class Plan:
     def blank_result(
         self, item: pytest.Function, case: Case, sources: dict[str, str]
     ) -> CaseResult:
+        from_file = weight_for(self.options.weights, name_of(item))
         return CaseResult(
             id=identity_of(item, self.sweep.size),
             name=name_of(item),
@@ -79,7 +86,7 @@ class Plan:
             gpus=case.gpus,
             variant=case.variant,
             unit=case.marker.unit,
-            weight=weight_for(self.options.weights, name_of(item), case.weight),
+            weight=case.weight if from_file is None else from_file * case.share,
             tolerance=case.marker.tolerance,
             tf32=self.uses_tf32(case),
             outcome="skipped",
@@ -100,7 +107,7 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         replicas = 1 if hasattr(config, "workerinput") else None
     else:
         replicas = options.replicas if isinstance(options.replicas, int) else None
-    return Plan(options, backend, hardware, sweep, replicas)
+    return Plan(options, backend, hardware, sweep, replicas, foreign_options.fingerprint(config))
 
 
 def name_of(item: pytest.Function) -> str:

@@ -15,7 +15,7 @@ from pytest_gpubench.results.record import Hardware, Host, Run, Settings
 from pytest_gpubench.results.sources import fingerprints
 
 # A job that is queued again gets another id, and other cards of the same model.
-_MAY_DIFFER = re.compile(r"SLURM_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|.*_DEBUG")
+_MAY_DIFFER = re.compile(r"SLURM_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|.*_(DEBUG|DIR|PATH)")
 _MOST_SHOWN = 5
 
 
@@ -64,9 +64,9 @@ def _machine(hardware: Hardware, host: Host) -> dict[str, object]:
 
 def _settings(settings: Settings, host: Host) -> dict[str, object]:
     values: dict[str, object] = msgspec.to_builtins(settings)
-    del values["max_failure_rate"]
+    del values["max_failure_rate"], values["options"]
     variables = {k: v for k, v in host.environment.items() if not _MAY_DIFFER.fullmatch(k)}
-    return {**values, "replicas": settings.replicas or "all", **variables}
+    return {**values, "replicas": settings.replicas or "all", **settings.options, **variables}
 
 
 def _software(host: Host, packages: set[str]) -> dict[str, object]:

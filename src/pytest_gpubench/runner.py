@@ -111,7 +111,8 @@ class Runner:
             del item.stash[_CONCLUSION]
             outcome.amend(report, item, conclusion)
         files = [str(item.path), *(conclusion.sources if conclusion else ())]
-        blank = self._plan.blank_result(item, case, fingerprints(files, self._config.rootpath))
+        sources = fingerprints(files, self._config.rootpath, used_since=report.start)
+        blank = self._plan.blank_result(item, case, sources)
         replicas = self._plan.replicas_of(case)
         if report.when == "setup" and report.passed:
             # Recorded only if nothing more is heard of the case.

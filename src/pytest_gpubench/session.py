@@ -159,6 +159,8 @@ class Session:
             session.exitstatus = codes.TESTS_FAILED
         elif complete and failed and tolerated and session.testsfailed == self._failed_cases:
             session.exitstatus = codes.OK
+        if session.exitstatus == codes.OK and internals.max_warnings_exceeded(self._config):
+            session.exitstatus = codes["MAX_WARNINGS_ERROR"]
         run = ledger.run(session.exitstatus, complete)
         try:
             ledger.write_reports(run)

@@ -198,3 +198,11 @@ def test_a_mig_instance_is_a_device(discover, env, labels):
     parts = {at: card(at, uuid=uuid(at, "MIG"), instance=at) for at in (10, 11)}
     cards = [card(0, mig_mode=1, mig0=10, mig2=11), card(1)]
     assert discover(cards, parts, **env).strip() == labels
+
+
+def test_a_lost_card_is_named_and_can_be_masked_out(project, standins):
+    standins.install(project, [card(0), card(1, handle_error=15)]).bench(SIMPLE)
+    assert "GPU 1 does not answer: NVML says 'GPU is lost'" in refusal(project.collect())
+    for mask, devices in ((uuid(0), "1 x NVIDIA L40S"), ("", "1 CPU device")):
+        project.env["CUDA_VISIBLE_DEVICES"] = mask
+        assert f"gpubench: {devices}" in project.collect().out

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pytest_gpubench.devices.leases import Ticket, lease, tickets
@@ -71,6 +73,25 @@ def test_a_large_job_is_not_starved_but_leaves_other_devices_alone(tmp_path):
         with take(tmp_path, 1, on_wait=never_wait) as held:
             assert held == ["d"]
     large.join()
+
+
+def test_a_waiter_that_is_suspended_is_promised_nothing(tmp_path):
+    def wait_and_stop():
+        with take(tmp_path, 5, on_wait=lambda others: os.kill(os.getpid(), signal.SIGSTOP)):
+            pass
+
+    waiter = FORK.Process(target=wait_and_stop)
+    waiter.start()
+    try:
+        wait_until(lambda: psutil.Process(waiter.pid).status() == psutil.STATUS_STOPPED)
+        with pytest.raises(Waits), take(tmp_path, 1, on_wait=never_wait):
+            pass
+        os.utime(next(tmp_path.glob("*.ticket")), (0, time.time() - 60))
+        with take(tmp_path, 1, on_wait=never_wait) as held:
+            assert held == ["a"]
+    finally:
+        waiter.kill()
+        waiter.join()
 
 
 def hold_for_ever(folder, uid):

@@ -37,8 +37,10 @@ BACKEND = """
 CONFTEST = """
     import pathlib
     from abacus import Abacus
+    from pytest_gpubench import cgroup
     from pytest_gpubench.devices import pci
 
+    cgroup._MOUNT, cgroup._MEMBERSHIP = pathlib.Path.cwd(), pathlib.Path("membership").absolute()
     pci._DEVICES = pathlib.Path("pci").absolute()
 
     def pytest_gpubench_backend():
@@ -49,12 +51,14 @@ CONFTEST = """
 def test_another_accelerator_is_one_file_and_its_ranks_run_near_it(project):
     core = max(os.sched_getaffinity(0))
     project.write("abacus.py", BACKEND).write("conftest.py", CONFTEST)
-    project.write("pci/here/local_cpulist", f"{core}\n").env["OMP_NUM_THREADS"] = "1"
+    project.write("pci/here/local_cpulist", f"{core}\n")
+    project.write("membership", "0::/\n").write("cpu.max", "100000 100000\n")
     project.bench(f"""
         def test_a(gpubench):
             import torch
             assert os.environ["ABACUS"] == "beads"
             assert (os.sched_getaffinity(0), torch.get_num_threads()) == ({{{core}}}, 1)
+            assert gpubench.cores == 1
             gpubench(time.sleep, 0.1)
     """)
     result = project.run("--gpubench-steps=8")
@@ -103,7 +107,7 @@ def devices(*addresses):
 )
 def test_two_devices_share_the_cores_that_the_control_group_allows(sixteen_cores, files, threads):
     sixteen_cores(files)
-    assert placement.threads_for_each(devices(None, None)) == threads
+    assert placement.share_of_cores(devices(None, None)) == threads
 
 
 def test_ranks_are_kept_near_their_device_only_where_they_fit(sixteen_cores):

@@ -79,3 +79,16 @@ def test_a_run_gives_a_rank_one_mask_and_reads_the_card_that_ran(project, standi
     (seen,) = result.replica("a[bf16")["telemetry"]
     assert (seen["power_w"], seen["temperature_c"], seen["clock_mhz"]) == (200, None, None)
     assert (seen["throttling"], seen["foreign_pids"]) == (["memory thermal"], [])
+
+
+@pytest.mark.parametrize(
+    ("throttled", "heat", "reasons"),
+    [(True, 99, ["thermal"]), (True, 70, ["unspecified"]), (False, 99, []), ("N/A", 99, None)],
+)
+def test_an_older_card_is_thermally_throttled_only_if_hot(
+    backend, monkeypatch, throttled, heat, reasons
+):
+    monkeypatch.setenv(
+        "STANDIN_AMD", json.dumps([CARDS[0] | {"throttled": throttled, "heat": heat}])
+    )
+    assert backend.sensor(backend.discover({}).visible[0])().throttling == reasons

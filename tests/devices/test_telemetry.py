@@ -26,6 +26,9 @@ BENCHES = """
         if index == 0:
             state(process=0)
 
+    def test_fails(gpubench):
+        raise MemoryError
+
     def test_starved(gpubench):
         class Loader:
             def __iter__(self):
@@ -86,7 +89,7 @@ def test_what_a_card_does_not_support_is_unknown(result):
 
 def test_the_summary_warns_and_the_foreign_process_lives(result, neighbour):
     warnings = result.section("Warnings")
-    assert result.code == 0
+    assert result.case("a")["outcome"] == "ok"
     assert "GPU 1 was throttled (hardware thermal, thermal), in a[" in warnings
     assert f"GPU 1 was shared with another process (pid {neighbour.pid})" in warnings
     assert "GPU 1 was slower than its siblings, in a[" in warnings
@@ -108,3 +111,8 @@ def test_a_wait_for_a_batch_is_starvation_only_if_the_device_is_idle(result):
 def test_in_a_container_a_rank_is_not_taken_for_a_foreign_process(earlier, pids, foreign):
     trace = Trace([(1.0, Reading(pids=pids))], earlier_pids=earlier)
     assert summarise("a", trace, 0, 2, ranks=1).foreign_pids == foreign
+
+
+def test_a_failed_case_knows_of_its_neighbour(result, neighbour):
+    seen = [seen for replica in result.case("fails")["replicas"] for seen in replica["telemetry"]]
+    assert {s["device"]: s["foreign_pids"] for s in seen}[uuid(1)] == [neighbour.pid]

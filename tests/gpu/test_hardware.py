@@ -1,6 +1,7 @@
 """What only a real GPU can show. Run it with `pytest tests/gpu`; it skips where there is none."""
 
 import os
+import time
 
 import pytest
 
@@ -58,17 +59,18 @@ BENCHES = """
         gpubench.record(bare=synchronised_rate(step))
 
     @pytest.mark.gpubench(precision="fp16", gpus="all")
-    @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+    @pytest.mark.parametrize("parallel", ["ddp", "fsdp", "offload"])
     def test_trains(gpubench, parallel):
         layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
-        model = gpubench.prepare(layers, parallel=parallel)
+        how = {"parallel": parallel.replace("offload", "fsdp"), "offload": parallel == "offload"}
+        model = gpubench.prepare(layers, **how)
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
         rows = torch.randn(4096, 512, device=gpubench.device)
         for _ in gpubench.steps():
             with gpubench.autocast():
                 loss = model(rows).float().square().mean()
             gpubench.backward(loss)
-            gpubench.update(optimizer)
+            gpubench.update(optimizer, clip_norm=1.0)
             gpubench.count(rows[:, 0].isfinite())
 """
 
@@ -119,9 +121,13 @@ def test_tf32_beats_fp32_in_convolutions(result):
 
 
 def test_energy_advances(result):
+    backend, hardware = choose("auto", None, accelerators([]))
+    sensor = backend.sensor(hardware.devices[0])
+    if (before_j := sensor().energy_j) is None:
+        pytest.skip("the card has no energy counter")
+    time.sleep(1)
+    assert sensor().energy_j > before_j
     (seen,) = replicas(result, "matmul")[0]["telemetry"]
-    if seen["power_w"] is None:
-        pytest.skip("the card reports no power")
     assert seen["energy_j"] > 0
     assert 20 < seen["power_w"] < 2000
     assert seen["foreign_pids"] in ([], None)

@@ -64,6 +64,21 @@ BENCHES = """
         # As in NCCL, where a collective does not notice that its peer has gone.
         time.sleep(600) if gpubench.rank == 0 else 1 / 0
 
+    def test_slow_to_tell(gpubench):
+        import torch
+        def fail_and_clean_up():
+            try:
+                raise MemoryError
+            finally:
+                torch.distributed.destroy_process_group()
+                time.sleep(4)
+        second_rank(gpubench, fail_and_clean_up)
+
+    def test_skip_apart(gpubench, request):
+        request.addfinalizer(lambda: time.sleep(4 - 4 * gpubench.rank))
+        time.sleep(4 * gpubench.rank)
+        pytest.skip("both")
+
     def test_bus_error(gpubench):
         import torch
         class Data:
@@ -118,6 +133,8 @@ FAULTS = {
     "killed": ("crashed", "SIGKILL"),
     "oom_killer": ("oom", "OOM killer"),
     "peer_never_wakes": ("error", "ZeroDivisionError"),
+    "slow_to_tell": ("oom", "ran out of memory"),
+    "hangs[fp32-bs1-2gpu-step]": ("timeout", "after 6 s"),
     "bus_error": ("error", "--shm-size"),
     "hangs[fp32-bs1-2gpu-setup]": ("timeout", "after 6 s"),
     "hangs[fp32-bs1-2gpu-teardown]": ("timeout", "after 6 s"),
@@ -162,6 +179,10 @@ def test_a_hang_or_a_crash_shows_the_stacks(result):
     assert "in test_segfault" in result.failure("segfault")["traceback"]
 
 
+def test_ranks_that_all_skip_may_take_their_time(result):
+    assert result.case("skip_apart")["outcome"] == "skipped"
+
+
 def test_pytest_timeout_sets_a_limit_too(result):
     assert result.case("plugin_timeout")["outcome"] == "timeout"
     assert "after 2 s" in result.failure("plugin_timeout")["message"]
@@ -184,16 +205,18 @@ def test_the_run_goes_on_and_leaves_nothing_behind(run):
 
 def test_a_hung_replica_does_not_cost_its_sibling_its_result(project):
     project.bench("""
-        @pytest.mark.gpubench(timeout=5)
-        def test_a(gpubench):
+        @pytest.mark.gpubench(timeout=4)
+        @pytest.mark.parametrize("phase", ["setup", "step"])
+        def test_a(gpubench, phase):
             try:
-                os.mkdir("first")
+                os.mkdir(phase)
                 gpubench(time.sleep, 0.01)
             except FileExistsError:
-                gpubench(time.sleep, 600)
+                time.sleep(600) if phase == "setup" else gpubench(time.sleep, 600)
     """)
-    result = project.run("--gpus=2", "--gpubench-steps=3")
-    assert sorted(r["outcome"] for r in result.case("a")["replicas"]) == ["ok", "timeout"]
+    cases = project.run("--gpus=2", "--gpubench-steps=3").cases.values()
+    outcomes = [sorted(replica["outcome"] for replica in case["replicas"]) for case in cases]
+    assert outcomes == [["ok", "timeout"]] * 2
 
 
 def test_a_dead_worker_is_a_crashed_case(project):

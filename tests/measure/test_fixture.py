@@ -61,6 +61,8 @@ def test_precision(gpubench, precision):
 ], ids=lambda how: "+".join(how) or "ddp")
 @pytest.mark.gpubench(gpus=[1, 2])
 def test_trains_as_one_device(gpubench, how):
+    if "parallel" in how and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has no FSDP2 on a CPU")
     plain = net()
     torch.manual_seed(0)
     reference = net()
@@ -157,7 +159,7 @@ def test_loader_that_cannot_keep_up(gpubench):
             return index
     loader = torch.utils.data.DataLoader(Slow(), None, num_workers=1, prefetch_factor=40)
     for index in gpubench.steps(loader):
-        time.sleep(0.005 if index else 1)
+        time.sleep(0.005 if index > 2 else 1)
 
 def test_call(gpubench):
     assert gpubench(divmod, 7, 2) == (3, 1)
@@ -185,6 +187,22 @@ def test_bad_loss(gpubench, way):
         value = {"backward": "nan", "record": "inf"}[way] if (step, gpubench.rank) == (2, 1) else 1
         loss = torch.tensor(float(value), requires_grad=True)
         gpubench.backward(loss) if way == "backward" else gpubench.record(loss=loss.item())
+
+@pytest.mark.gpubench(precision="fp16")
+def test_bad_gradients(gpubench):
+    model = gpubench.prepare(nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in gpubench.steps():
+        gpubench.backward((model(torch.ones(1)) * 0).sqrt().sum())
+        gpubench.update(optimizer)
+
+@pytest.mark.gpubench(precision=["fp16", "bf16-true"])
+def test_ignores_precision(gpubench):
+    gpubench(int)
+
+def test_bad_early_count(gpubench):
+    gpubench.count(1000)
+    gpubench(int)
 
 def test_bad_nothing(gpubench): pass
 
@@ -218,7 +236,9 @@ def result(new_project):
 def test_the_benchmark_passes_its_own_checks_with_exactly_the_steps_asked_for(result, function):
     cases = [case for name, case in result.cases.items() if name.startswith(f"{function}[")]
     assert cases
-    for (replica,) in (case["replicas"] for case in cases):
+    for (replica,) in (
+        case["replicas"] for case in cases if "no FSDP2" not in (case["reason"] or "")
+    ):
         assert replica["failure"] is None, replica["failure"]["message"]
         assert replica["rate"]["measured_steps"] == 7
 
@@ -246,6 +266,18 @@ def test_a_loader_cannot_live_off_what_it_prefetched(result):
 def test_skipped_updates_are_reported_and_are_no_failure(result):
     assert result.replica("scaler")["skipped_updates"] == 3
     assert "the fp16 scaler skipped updates: scaler[fp16-bs1-1gpu] (3)" in result.out
+
+
+def test_a_scaler_that_skips_every_update_has_diverged(result):
+    assert result.case("bad_gradients")["outcome"] == "diverged"
+
+
+def test_a_precision_that_was_never_applied_is_noted(result):
+    noted = [name for name, case in result.cases.items() if "ran in fp32" in str(case["notes"])]
+    assert [name for name in noted if not name.startswith("bad")] == [
+        "ignores_precision[fp16-bs1-1gpu]",
+        "ignores_precision[bf16-true-bs1-1gpu]",
+    ]
 
 
 def test_a_compound_precision_records_that_it_ran_without_tf32(result):
@@ -276,6 +308,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_diverges(result, way, value):
         ("bad_twice", "one timed loop"),
         ("bad_count", "count got -1"),
         ("bad_iterator", "has run out"),
+        ("bad_early_count", "call it in each step"),
         ("bad_tf32", "no fp32 run"),
     ],
 )

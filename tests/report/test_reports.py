@@ -12,7 +12,7 @@ from pytest_gpubench.results.record import Run
 
 TOKEN = "s3cr3t-0123456789"
 BENCHES = """
-    @pytest.mark.gpubench(gpus="all", unit="images", batch_size=8, weight=3)
+    @pytest.mark.gpubench(gpus="all", unit="images", batch_size=8, weight=7)
     def test_good(gpubench):
         gpubench(time.sleep, 0.002)
 
@@ -36,7 +36,11 @@ BENCHES = """
 
 @pytest.fixture(scope="module")
 def result(new_project):
-    project = new_project().bench(BENCHES).write("w.toml", "[weights]\n'oom*bs16*' = 0\nnope = 1")
+    project = (
+        new_project()
+        .bench(BENCHES)
+        .write("w.toml", "[weights]\n'oom*bs16*' = 0\ngood = 3\nnope = 1")
+    )
     project.env.update(HF_TOKEN=TOKEN, TORCH_HUB_TOKEN=TOKEN, NCCL_DEBUG="WARN")
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
     for command in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "first"]):

@@ -12,7 +12,7 @@ from tests.project import ROOT
 from tests.records import case, replica
 
 SAMPLE = ROOT / "tests/samples/run-v1.json"
-CASES = [case(replica(10 + n), function=f"f{n}") for n in range(4)]
+CASES = [case(replica(10 + n), function=f"{'█' * 30}{n}") for n in range(4)]
 
 
 @pytest.fixture
@@ -66,6 +66,10 @@ def test_what_a_full_disk_refused_is_written_when_there_is_room(journal, monkeyp
     journal.add(CASES[2])
     assert journal.problem is None
     assert list(read_run(journal.path).cases) == CASES[:3]
+
+
+def test_a_run_is_the_latest_before_its_first_case_ends(journal, tmp_path):
+    assert read_run(latest(tmp_path)).cases == ()
 
 
 def test_a_finished_run_replaces_its_journal(journal, tmp_path):

@@ -34,4 +34,4 @@ def test_a_bad_file_names_the_cause(tmp_path, text, cause):
 
 @pytest.mark.parametrize("pattern", [NAME, f"test_{NAME}", "convnext_large", "*-?gpu]"])
 def test_the_last_match_wins_and_brackets_are_text(pattern):
-    assert weight_for((("*", 2), (pattern, 3), ("convnext", 4), ("*[fp16*", 5)), NAME, 1) == 3
+    assert weight_for((("*", 2), (pattern, 3), ("convnext", 4), ("*[fp16*", 5)), NAME) == 3

@@ -36,7 +36,7 @@ class Reading:
     temperature_c: float | None = None
     clock_mhz: float | None = None
     throttling: Sequence[str] | None = None
-    """Why the clock is held down. Any reason but "power cap" gives a warning."""
+    """Why the clock is held down. Any reason but "power cap" and "unspecified" warns."""
     pids: Sequence[int] | None = None
 
 

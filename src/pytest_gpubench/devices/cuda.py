@@ -32,7 +32,7 @@ class CudaBackend:
         try:
             pynvml.nvmlInit()
             try:
-                cards, instances = _list_devices()
+                cards, instances, faults = _list_devices()
                 mask = _respell(environ.get(_MASK), instances)
                 driver = pynvml.nvmlSystemGetDriverVersion()
             finally:
@@ -40,10 +40,20 @@ class CudaBackend:
         except pynvml.NVMLError as error:
             if error.value in _NO_DRIVER and not pci.has_gpu(pci.NVIDIA):
                 return None
+            if _hides_all(environ.get(_MASK)):
+                return Inventory((), mask=f"{_MASK}={environ[_MASK]}")
             raise UserError(
                 f"this machine's NVIDIA GPUs cannot be used: NVML says '{error}'; "
                 "see whether nvidia-smi works"
             ) from error
+        # Nobody knows which index or UUID a card that does not answer has.
+        avoided = (
+            mask
+            and masks.by_uuid(mask)
+            and not masks.select(mask, _uuids(cards, instances)).problem
+        )
+        if faults and not (avoided or _hides_all(mask)):
+            raise UserError(f"{faults[0]}; name the GPUs that work by their UUIDs in {_MASK}")
         if not cards:
             return None
         return _apply_mask(cards, instances, driver, mask, environ)
@@ -96,14 +106,25 @@ class _Sensor:
         return None
 
 
-def _list_devices() -> tuple[list[Device], dict[Device, list[Device]]]:
-    """The cards, and the MIG instances of those that are split."""
-    cards, instances = [], {}
+def _hides_all(mask: str | None) -> bool:
+    return mask is not None and masks.select(mask, []) == masks.Selection(())
+
+
+def _uuids(cards: list[Device], instances: dict[Device, list[Device]]) -> list[str]:
+    return [device.uuid for card in cards for device in (card, *instances.get(card, ()))]
+
+
+def _list_devices() -> tuple[list[Device], dict[Device, list[Device]], list[str]]:
+    """The cards, the MIG instances of those that are split, and what is wrong with any other."""
+    cards, instances, faults = [], {}, []
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError_NoPermission:
             continue  # A device cgroup, as Slurm sets, hides it from CUDA too.
+        except pynvml.NVMLError as error:
+            faults.append(f"GPU {index} does not answer: NVML says '{error}'")
+            continue
         major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         # NVML writes the domain with eight digits, and the kernel with four.
         bus = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
@@ -119,7 +140,7 @@ def _list_devices() -> tuple[list[Device], dict[Device, list[Device]]]:
                 for slot, part in enumerate(parts)
                 if part is not None
             ]
-    return cards, instances
+    return cards, instances, faults
 
 
 def _describe(handle: Any, label: str, major: int, address: str | None) -> Device:

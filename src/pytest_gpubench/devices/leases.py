@@ -22,6 +22,8 @@ import msgspec
 from pytest_gpubench.errors import UserError
 
 _POLL_S = 0.02
+# A waiter that has not looked for this long is suspended, and is promised nothing until it wakes.
+_ASLEEP_S = 10
 # Others can write to the folder: follow no link that they planted, and block on no pipe.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
@@ -56,6 +58,7 @@ def lease(
             _make_shared(folder)
             stack.enter_context(_posted(folder / name, ticket))
             while True:
+                os.utime(folder / name)
                 others = {key: other for key, other in tickets(folder).items() if key != name}
                 ahead = [other for key, other in others.items() if key < name and not other.holds]
                 promised = {uuid for other in ahead for uuid in other.uuids}
@@ -81,7 +84,9 @@ def tickets(folder: Path) -> dict[str, Ticket]:
     for path in sorted(folder.glob("*.ticket")):
         with suppress(OSError, msgspec.DecodeError), os.fdopen(os.open(path, _READ), "rb") as file:
             if not _try_lock(file.fileno(), fcntl.LOCK_SH):
-                found[path.name] = msgspec.json.decode(file.read(1 << 16), type=Ticket)
+                ticket = msgspec.json.decode(file.read(1 << 16), type=Ticket)
+                if ticket.holds or time.time() - path.stat().st_mtime < _ASLEEP_S:
+                    found[path.name] = ticket
             elif path.stat().st_ino == os.fstat(file.fileno()).st_ino:
                 path.unlink()
     return found

@@ -10,12 +10,14 @@ from pytest_gpubench.host import usable_cores
 from pytest_gpubench.results.record import Device
 
 
-def threads_for_each(devices: Sequence[Device]) -> int:
-    """A device's share of the cores, the same however many of the run's devices are busy."""
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    if chosen.isdecimal() and int(chosen):
-        return int(chosen)
+def share_of_cores(devices: Sequence[Device]) -> int:
+    """For each device, the same however many of the run's devices are busy."""
     return max(usable_cores() // len(devices), 1)
+
+
+def threads_for(share: int) -> int:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdecimal() and int(chosen) else share
 
 
 def nearby_cores(devices: Sequence[Device], threads: int) -> dict[str, list[int]]:

@@ -22,6 +22,7 @@ _OUTER_MASK = "ROCR_VISIBLE_DEVICES"
 # The first of these that is set indexes what the outer mask has left.
 _INNER_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _HAS_TF32 = ("gfx94", "gfx95")
+_NEAR_LIMIT_C = 3
 _THROTTLES = {
     "acc_ppt_pwr": "power cap",
     "acc_prochot_thrm": "hardware thermal",
@@ -111,7 +112,20 @@ class _Sensor:
         risen = [
             key for key in known if isinstance(before.get(key), int) and now[key] > before[key]
         ]
-        return [_THROTTLES[key] for key in risen] if known else None
+        return [_THROTTLES[key] for key in risen] if known else self._older_throttling()
+
+    def _older_throttling(self) -> list[str] | None:
+        """Before the MI300 a card says only that it is throttled, so its heat has to tell why."""
+        smi, handle = self._smi, self._handle
+        status = (_optional(smi.amdsmi_get_gpu_metrics_info, handle) or {}).get("throttle_status")
+        if not _number(status):
+            return None if _number(status) is None else []
+        metrics, hotspot = smi.AmdSmiTemperatureMetric, smi.AmdSmiTemperatureType.HOTSPOT
+        heat, limit = (
+            _number(_optional(smi.amdsmi_get_temp_metric, handle, hotspot, metric))
+            for metric in (metrics.CURRENT, metrics.CRITICAL)
+        )
+        return ["thermal" if heat and limit and heat >= limit - _NEAR_LIMIT_C else "unspecified"]
 
 
 def _library() -> Any:

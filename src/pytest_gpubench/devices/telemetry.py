@@ -87,17 +87,16 @@ class Monitor:
 
 
 def summarise(uuid: str, trace: Trace, start: float, end: float, ranks: int) -> Telemetry | None:
-    """Between two monotonic times. None if the device was not read in between."""
+    """Between two monotonic times."""
     timed = [(at, reading) for at, reading in list(trace.readings) if start <= at <= end]
     readings = [reading for _, reading in timed]
     if not readings:
-        return None
+        return disturbances(uuid, trace, ranks)
     power_w = _mean(reading.power_w for reading in readings)
     counted = [(at, reading.energy_j) for at, reading in timed if reading.energy_j is not None]
     # The counter misses no spike and lags less than the power reading, but it can freeze.
     if len(counted) > 1 and counted[-1][1] > counted[0][1]:
         power_w = (counted[-1][1] - counted[0][1]) / (counted[-1][0] - counted[0][0])
-    throttles = [reading.throttling for reading in readings if reading.throttling is not None]
     temperatures = [r.temperature_c for r in readings if r.temperature_c is not None]
     return Telemetry(
         device=uuid,
@@ -107,9 +106,23 @@ def summarise(uuid: str, trace: Trace, start: float, end: float, ranks: int) -> 
         energy_j=None if power_w is None else power_w * (end - start),
         temperature_c=max(temperatures, default=None),
         clock_mhz=_mean(reading.clock_mhz for reading in readings),
-        throttling=tuple(sorted(set().union(*throttles))) if throttles else None,
+        throttling=_throttling(readings),
         foreign_pids=_foreign(trace, readings, ranks),
     )
+
+
+def disturbances(uuid: str, trace: Trace, ranks: int) -> Telemetry | None:
+    """For a case with no reading in its measured steps: what is known from all of its time."""
+    readings = [Reading(pids=list(trace.earlier_pids) or None), *(r for _, r in trace.readings)]
+    throttling, foreign = _throttling(readings), _foreign(trace, readings, ranks)
+    if not (throttling or foreign):
+        return None
+    return Telemetry(device=uuid, readings=0, throttling=throttling, foreign_pids=foreign)
+
+
+def _throttling(readings: Sequence[Reading]) -> tuple[str, ...] | None:
+    known = [reading.throttling for reading in readings if reading.throttling is not None]
+    return tuple(sorted(set().union(*known))) if known else None
 
 
 def _foreign(trace: Trace, readings: Sequence[Reading], ranks: int) -> tuple[int, ...] | None:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from pytest_gpubench.devices.telemetry import Trace, summarise
-from pytest_gpubench.launch import diagnosis
+from pytest_gpubench.devices.telemetry import Trace, disturbances, summarise
+from pytest_gpubench.launch import diagnosis, stacks
 from pytest_gpubench.launch.diagnosis import Diagnosis
 from pytest_gpubench.launch.job import Job, Rank
-from pytest_gpubench.launch.messages import Caught, Verdict
+from pytest_gpubench.launch.messages import Caught
 from pytest_gpubench.results.record import Failure, Outcome, Replica
 from pytest_gpubench.results.secrets import redact
 
 _MOST_LOSSES = 256
-_LONGEST_STACK = 6_000
 _LONGEST_DETAIL = 2_000
 
 
@@ -59,7 +57,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
         if caught not in conclusion.warnings:
             conclusion.warnings.append(caught)
 
-    if all(rank.verdict and _bowed_out(rank.verdict) and rank.finished for rank in ranks):
+    if all(rank.verdict and rank.verdict.bowed_out and rank.finished for rank in ranks):
         verdict = ranks[0].verdict
         assert verdict is not None
         conclusion.outcome, conclusion.message = "skipped", redact(verdict.reason)
@@ -79,7 +77,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
         conclusion.details = "" if replica.outcome in ("oom", "diverged") else rendered
         verdicts = [culprit.verdict for _, _, culprit in failed]
         conclusion.unexpected = any(v and v.status == "failed" for v in verdicts)
-        if all(v and v.status == "xfailed" and not _bowed_out(v) for v in verdicts):
+        if all(v and v.status == "xfailed" and not v.bowed_out for v in verdicts):
             conclusion.xfail_reason = redact(culprit.verdict.reason if culprit.verdict else "")
     return conclusion
 
@@ -95,7 +93,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
     outcome: Outcome = "ok"
     culprit, failure = job.ranks[0], None
     if faults:
-        # Among ranks that timed out, the one that is furthest behind held up the others.
+        # Of ranks that hang, one that waits for none and is furthest behind held up the others.
         culprit, found = min(
             faults, key=lambda f: (f[1].aftermath, f[0].left_at, f[0].ready, f[0].reports)
         )
@@ -119,11 +117,14 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
 def _with_surroundings(replica: Replica, job: Job, traces: Mapping[str, Trace]) -> Replica:
     """Add what the loader and the devices did during the measured steps."""
     rate, samples = replica.rate, replica.samples
+    ranks = len(job.ranks)
     if rate is None or job.started_at is None:
-        return replica
+        # A neighbour on the card is a likely cause of an OOM.
+        seen = (disturbances(uuid, traces[uuid], ranks) for uuid in replica.devices)
+        return replace(replica, telemetry=tuple(filter(None, seen)))
     warmup = rate.warmup_steps // samples.steps_per_sample
     start, end = (job.started_at + sum(samples.seconds[:upto]) for upto in (warmup, None))
-    found = [summarise(uuid, traces[uuid], start, end, len(job.ranks)) for uuid in replica.devices]
+    found = [summarise(uuid, traces[uuid], start, end, ranks) for uuid in replica.devices]
     watts = [telemetry.power_w for telemetry in found if telemetry and telemetry.power_w]
     return replace(
         replica,
@@ -141,18 +142,21 @@ def _diagnose(rank: Rank, circumstances: Circumstances) -> Diagnosis | None:
         total_mib=rank.assignment.device.memory_mib,
         kernel_killed=circumstances.kernel_killed,
     )
-    if verdict and not _bowed_out(verdict):
+    if verdict and not verdict.bowed_out:
         return diagnosis.of_exception(verdict.raised, memory)
     if rank.died:
         return diagnosis.of_exit(rank.exit_code, memory)
     if rank.timed_out:
         detail = f"it had not ended after {circumstances.timeout_s:g} s"
         advice = "If it is only slow, raise --gpubench-timeout or the marker's timeout."
-        return Diagnosis("timeout", "Timeout", "timed out", detail, advice)
+        return Diagnosis("timeout", "Timeout", "timed out", detail, advice, rank.waiting)
     if verdict:
         detail = f"it skipped alone ({verdict.reason})"
         advice = "A skip must happen on every rank and replica, or on none."
         return Diagnosis("error", "Skipped", "failed", detail, advice)
+    if rank.reaped:
+        detail = "it was still busy long after its peers had lost it, and was killed"
+        return Diagnosis("error", "Unresponsive", "failed", detail, aftermath=rank.waiting)
     return None
 
 
@@ -164,32 +168,12 @@ def _failure(job: Job, rank: Rank, found: Diagnosis, name: str) -> Failure:
         trace = rank.verdict.traceback
     else:
         stuck = [other for other in job.ranks if other.timed_out] if rank.timed_out else [rank]
-        trace = "\n\n".join(filter(None, map(_stacks, stuck)))
+        shown = (stacks.shown(r.assignment.stack_file, r.assignment.rank) for r in stuck)
+        trace = "\n\n".join(filter(None, shown))
     return Failure(
         rank=rank.assignment.rank,
         kind=found.kind,
         message="\n".join(filter(None, [*lines, found.advice])),
         traceback=redact(trace),
         output=rank.output.text(),
-    )
-
-
-def _stacks(rank: Rank) -> str:
-    path = Path(rank.assignment.stack_file)
-    text = path.read_text(errors="replace") if path.exists() else ""
-    machinery = ("/_pytest/", "/pluggy/", "/pytest_gpubench/launch/", "<frozen runpy>")
-    lines = [
-        line
-        for line in text.splitlines()
-        if line
-        and not line.startswith("Extension modules")
-        and not any(m in line for m in machinery)
-    ]
-    return "\n".join([f"rank {rank.assignment.rank}:", *lines])[:_LONGEST_STACK] if lines else ""
-
-
-def _bowed_out(verdict: Verdict) -> bool:
-    """A skip, or a call of `pytest.xfail`: the test chose not to run."""
-    return not verdict.raised or (
-        verdict.status == "xfailed" and "XFailed" in verdict.raised[0].classes
     )

@@ -85,8 +85,12 @@ def of_exception(raised: Sequence[Raised], memory: Memory) -> Diagnosis:
     if memory.kernel_killed and _WORKER_KILLED.search(text):
         return _killed_for_memory("a loader worker", memory)
     advice = "This can also mean too little memory." if _MAYBE_MEMORY.search(text) else ""
-    lost_peer = "RuntimeError" in raised[0].classes and bool(_LOST_PEER.search(text))
-    return Diagnosis("error", kind, "failed", detail, advice, kind == "Abandoned" or lost_peer)
+    return Diagnosis("error", kind, "failed", detail, advice, is_aftermath(raised))
+
+
+def is_aftermath(raised: Sequence[Raised]) -> bool:
+    lost_peer = any("RuntimeError" in c.classes and _LOST_PEER.search(c.message) for c in raised)
+    return lost_peer or "Abandoned" in raised[0].classes
 
 
 def of_exit(code: int | None, memory: Memory) -> Diagnosis:

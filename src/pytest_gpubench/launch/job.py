@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pytest_gpubench.launch.channel import ChannelClosed
+from pytest_gpubench.launch.diagnosis import is_aftermath
 from pytest_gpubench.launch.messages import (
     Assignment,
     Finished,
@@ -23,8 +24,8 @@ from pytest_gpubench.launch.template import Spawned
 
 # After one rank has failed, the others have this long to tear down. Some wait in a collective.
 GRACE_S = 3.0
-# The fp16 scaler starts at 2**16.
-_MOST_HALVINGS = 16
+# For as long as the cause of a job's failure is not known, and for a job of one rank.
+LONG_GRACE_S = 30.0
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Rank:
     """When it gave a verdict or died: of several ranks, the first is the cause."""
     died: bool = False
     timed_out: bool = False
+    waiting: bool = False
+    """Whether its stack, when last asked for, showed it waiting for another rank."""
     reaped: bool = False
     exit_code: int | None = None
 
@@ -49,7 +52,7 @@ class Rank:
         return self.finished is not None or self.reaped
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """Invariant: while it measures, every rank has been sent one order beyond the slowest's."""
 
@@ -71,6 +74,14 @@ class Job:
     def is_ready(self) -> bool:
         return all(rank.ready for rank in self.ranks)
 
+    @property
+    def has_culprit(self) -> bool:
+        """Whether a rank has failed, rather than skipped or lost a peer."""
+        said = (rank.verdict for rank in self.ranks if rank.verdict)
+        return any(rank.died for rank in self.ranks) or any(
+            not verdict.bowed_out and not is_aftermath(verdict.raised) for verdict in said
+        )
+
     def hear(self, rank: Rank, message: FromRank) -> None:
         if isinstance(message, Progress | Verdict | Finished) and message.peak_bytes is not None:
             rank.peak_bytes = message.peak_bytes
@@ -83,8 +94,6 @@ class Job:
             if rank is self.ranks[0]:
                 self.losses += message.losses
                 self.skipped_updates = message.skipped_updates
-                # While the scaler looks for its scale, steps have no optimizer in them.
-                self.pacer.raise_floor(3 * min(message.skipped_updates, _MOST_HALVINGS))
         elif isinstance(message, Verdict):
             # A failing teardown counts after a skip or an xfail, but not after the real failure.
             if rank.verdict is None or rank.verdict.status != "failed":
@@ -122,8 +131,9 @@ class Job:
         if not self.broken:
             self.broken = True
             self._dismiss()
-            if len(self.ranks) > 1:
-                self.deadline = time.monotonic() + GRACE_S
+            self.deadline = rank.left_at + (GRACE_S if len(self.ranks) > 1 else LONG_GRACE_S)
+        if all(other.verdict and other.verdict.bowed_out for other in self.ranks):
+            self.deadline = math.inf
 
     def _dismiss(self) -> None:
         for rank in self.ranks:

@@ -89,6 +89,7 @@ class Launcher:
             rank=rank,
             world_size=case.gpus,
             threads=plan.threads,
+            core_share=plan.core_share,
             cores=plan.cores.get(device.uuid, []),
             coverage=self._coverage,
             rendezvous_file=str(self._scratch / f"rendezvous{replica}"),

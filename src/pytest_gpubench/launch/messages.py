@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from pytest_gpubench.cases import Sweep
 from pytest_gpubench.results.record import Device
-
-# On this signal a rank writes its Python stacks to its stack file. Programs leave it alone.
-STACK_SIGNAL = signal.SIGRTMAX - 1
 
 
 class Assignment(Struct, tag=True, kw_only=True):
@@ -32,6 +28,7 @@ class Assignment(Struct, tag=True, kw_only=True):
     rank: int
     world_size: int
     threads: int
+    core_share: int
     cores: list[int]
     """Those to run on; none for any."""
     coverage: dict[str, Any] | None
@@ -80,6 +77,8 @@ class Progress(Struct, tag=True, kw_only=True):
     """Seconds of each sample in which a batch was awaited by an idle device."""
     losses: list[tuple[int, float]] = []
     skipped_updates: int = 0
+    cold_steps: int = 1
+    """Leading steps that are known to be warm-up, however long they took."""
     peak_bytes: int | None = None
 
 
@@ -103,6 +102,11 @@ class Verdict(Struct, tag=True, kw_only=True):
     """The failure as pytest shows it."""
     held_bytes: int | None = None
     peak_bytes: int | None = None
+
+    @property
+    def bowed_out(self) -> bool:
+        """A skip, or a call of `pytest.xfail`: the test chose not to run."""
+        return not self.raised or (self.status == "xfailed" and "XFailed" in self.raised[0].classes)
 
 
 class Caught(Struct):

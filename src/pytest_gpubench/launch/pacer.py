@@ -78,6 +78,8 @@ class Pacer:
     def add(self, rank: int, progress: Progress) -> None:
         if self.finished:
             return
+        if progress.cold_steps > self._limits.cold_steps:
+            self._limits = replace(self._limits, cold_steps=progress.cold_steps)
         waits = progress.waits or [0.0] * len(progress.ends)
         for sample in zip(progress.ends, progress.seconds, progress.items, waits, strict=True):
             if self._last_step is None or sample[0] <= self._last_step:
@@ -145,7 +147,7 @@ class Pacer:
         )
 
     def rate(self) -> Rate | None:
-        return stopping.rate_of(self.samples(), self._warmup_steps)
+        return stopping.rate_of(self.samples(), self._limits, self._warmup_steps)
 
     def starved(self, rate: Rate) -> float | None:
         """The largest share of the measured time that a rank waited for batches, if any did."""

@@ -8,7 +8,7 @@ import os
 import random
 import socket
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,10 +17,9 @@ import torch.distributed
 
 from pytest_gpubench.devices import backend
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.launch import coverage, rank_session
+from pytest_gpubench.launch import coverage, rank_session, stacks
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import (
-    STACK_SIGNAL,
     Assignment,
     Finished,
     Probe,
@@ -54,27 +53,34 @@ def _probe(request: Probe) -> Probed:
 
 def _run(assignment: Assignment, channel: Channel) -> None:
     pid = os.getpid()
-    stacks = os.open(assignment.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    faulthandler.enable(stacks)
-    faulthandler.register(STACK_SIGNAL, stacks)
+    stack_file = os.open(assignment.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stack_file)
+    faulthandler.register(stacks.SIGNAL, stack_file)
     with suppress(OSError):
         # Short of memory, the kernel should kill this case rather than the run.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    finished = Finished()
+    cleanup = ExitStack()
+
+    def leave(finished: Finished) -> NoReturn:
+        try:
+            if os.getpid() == pid:  # Else the test forked, and this is its child.
+                cleanup.close()
+                atexit._run_exitfuncs()
+                channel.send(finished)
+                # Going now would cut off a peer that is still in its last collective.
+                while True:
+                    channel.receive()
+        finally:
+            os._exit(0)
+
     try:
         runtime = _start(assignment)
-        with coverage.measuring(assignment.coverage):
-            finished = rank_session.run(assignment, runtime, channel, stacks)
+        cleanup.enter_context(coverage.measuring(assignment.coverage))
+        rank_session.run(assignment, runtime, channel, stack_file, leave)
     except BaseException as error:
         if os.getpid() == pid:
             channel.send(rank_session.verdict_on(error))
-    if os.getpid() != pid:
-        return  # The test forked, and this is its child.
-    atexit._run_exitfuncs()
-    channel.send(finished)
-    # Leaving now would cut off a peer that is still in its last collective.
-    while True:
-        channel.receive()
+    leave(Finished())
 
 
 def _start(assignment: Assignment) -> backend.Runtime:

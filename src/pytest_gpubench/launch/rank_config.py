@@ -1,10 +1,10 @@
 """Makes a rank's pytest the parent's, less everything that selects, distributes or reports.
 
 A rank parses the parent's own command line, so it has the same rootdir, ini file, conftests and
-project options. The options of pytest and of installed plugins are then set to their defaults,
-whether they came from the command line, `addopts` or `PYTEST_ADDOPTS`. Once the session has
-started, and so no plugin can switch itself on any more, the plugins' options get their values back
-for the fixtures that read them.
+project options. The options that are about the run are then set to their defaults, whether they
+came from the command line, `addopts` or `PYTEST_ADDOPTS`. Once the session has started, and so no
+plugin can switch itself on any more, those of plugins get their values back for the fixtures that
+read them.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ import importlib
 import os
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_gpubench import internals
+from pytest_gpubench.foreign_options import is_about_the_run
 from pytest_gpubench.launch.messages import Assignment
 
 # pytest's own options that change what a test does, or how its failure reads.
@@ -28,8 +30,7 @@ _INHERITED = {
     "noconftest", "override_ini", "plugins", "pythonwarnings", "rootdir", "runxfail", "showlocals",
     "tbstyle", "verbose",
 }  # fmt: skip
-# These write to the cache or the base folder whether or not an option asks them to.
-_UNWANTED_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin")
+_BUILTIN_GROUPS = ("general", "collect", "debugconfig", "logging", "terminal reporting")
 # Preloaded plugins cannot have their assertions rewritten, which must not become an error.
 _QUIET = "ignore::pytest.PytestAssertRewriteWarning"
 
@@ -48,19 +49,16 @@ class RankConfig:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._stdout = sys.stdout
-        self._builtin: set[str] = set()
         self._defaults: dict[str, Any] = {}
         self._withheld: dict[str, Any] = {}
 
-    def pytest_addoption(self, parser: pytest.Parser) -> None:
-        # This plugin is registered after pytest's own and before any other.
-        self._builtin = set(internals.option_defaults(parser))
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
-        self, early_config: pytest.Config, parser: pytest.Parser
+        self, early_config: pytest.Config
     ) -> Generator[None, None, None]:
-        self._defaults = internals.option_defaults(parser)
+        # No conftest has added an option yet.
+        options = filter(is_about_the_run, internals.options(early_config))
+        self._defaults = {o.name: o.default for o in options if o.name not in _INHERITED}
         self._reset(early_config.known_args_namespace)
         # Until the session starts, output is a repeat of the parent's. The terminal reporter
         # keeps writing to whatever it finds here.
@@ -71,25 +69,20 @@ class RankConfig:
     def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
         config = yield
         given = vars(config.option)
+        builtin = {o.name for o in internals.options(config) if o.group in _BUILTIN_GROUPS}
         self._withheld = {
-            name: given[name] for name in self._defaults.keys() - self._builtin if name in given
+            name: given[name] for name in self._defaults.keys() & given.keys() - builtin
         }
         self._reset(config.option)
-        config.args = [os.path.relpath(self._assignment.file)]
+        # pytest takes a bracket in an argument for the start of a test's parameters.
+        file, start = Path(self._assignment.file), config.invocation_params.dir
+        paths = (os.path.relpath(path, start) for path in (file, *file.parents))
+        config.args = [next(path for path in paths if "[" not in path and "::" not in path)]
         return config
 
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        plugins = session.config.pluginmanager
-        for name in _UNWANTED_PLUGINS:
-            if plugins.has_plugin(name):
-                plugins.unregister(name=name)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        try:
-            return (yield)
-        finally:
-            self._reset(session.config.option)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        return not Path(self._assignment.file).is_relative_to(collection_path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -98,7 +91,7 @@ class RankConfig:
 
     def _reset(self, namespace: argparse.Namespace) -> None:
         vars(namespace).update(
-            {name: value for name, value in self._defaults.items() if name not in _INHERITED},
+            self._defaults,
             basetemp=self._assignment.base_temp,
             capture="no",
             log_file=os.devnull,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
-import re
 import sys
 import traceback
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import NoReturn
 
 import pluggy
 import pytest
@@ -18,12 +18,14 @@ import pytest
 import pytest_gpubench
 from pytest_gpubench import internals, requirements
 from pytest_gpubench.devices.backend import Runtime
+from pytest_gpubench.launch import imported
 from pytest_gpubench.launch.channel import Channel
 from pytest_gpubench.launch.messages import Assignment, Caught, Finished, Raised, Verdict
 from pytest_gpubench.launch.rank_config import RankConfig, command_line
 from pytest_gpubench.measure.fixture import GpuBench
 from pytest_gpubench.measure.loop import Loop, Unmeasured
 from pytest_gpubench.measure.tf32 import Tf32Guard
+from pytest_gpubench.measure.usage import Usage
 from pytest_gpubench.plugin import RANK
 
 _MOST_WARNINGS = 50
@@ -36,12 +38,21 @@ _MACHINERY = (
 )
 
 
-def run(assignment: Assignment, runtime: Runtime, channel: Channel, stacks: int) -> Finished:
-    session = RankSession(assignment, runtime, channel, stacks)
+def run(
+    assignment: Assignment,
+    runtime: Runtime,
+    channel: Channel,
+    stacks: int,
+    leave: Callable[[Finished], NoReturn],
+) -> NoReturn:
+    """Leaves as soon as the case has ended.
+
+    What plugins and conftests do at the end of a session, such as reporting or removing shared
+    data, is for the pytest process to do once.
+    """
+    session = RankSession(assignment, runtime, channel, stacks, leave)
     code = pytest.main(command_line(assignment), plugins=[RankConfig(assignment), session])
-    if not session.concluded:
-        raise RuntimeError(f"pytest ended with {code!r} before the case did")
-    return session.summary()
+    raise RuntimeError(f"pytest ended with {code!r} before the case did")
 
 
 def verdict_on(error: BaseException) -> Verdict:
@@ -57,37 +68,44 @@ def verdict_on(error: BaseException) -> Verdict:
 
 class RankSession:
     def __init__(
-        self, assignment: Assignment, runtime: Runtime, channel: Channel, stacks: int
+        self,
+        assignment: Assignment,
+        runtime: Runtime,
+        channel: Channel,
+        stacks: int,
+        leave: Callable[[Finished], NoReturn],
     ) -> None:
         self.sweep, self.item_name = assignment.sweep, assignment.node_names[-1]
         self._preloaded = set(sys.modules)
-        self._folders: tuple[str, ...] = ()
-        self.concluded = False
-        """Whether the case passed, or the supervisor has been told that it did not."""
+        self._leave = leave
+        self._has_spoken = self._has_failed = self._in_call = False
         self._assignment, self._runtime, self._channel = assignment, runtime, channel
         self._stacks, self._pid = stacks, os.getpid()
         self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
         self._loop = Loop(runtime, channel, assignment.batch_size, self._tf32)
-        self._metrics: dict[str, object] = {}
-        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._metrics)
+        self._usage = Usage()
+        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._usage)
         self._collected: list[pytest.Item] = []
         self._properties: list[tuple[str, str]] = []
         self._warnings: list[Caught] = []
 
-    def summary(self) -> Finished:
+    def _summary(self, config: pytest.Config) -> Finished:
+        # A second conftest.py takes the first one's place in sys.modules.
+        conftests = [p for name, p in config.pluginmanager.list_name_plugin() if name[-3:] == ".py"]
+        project = (config.rootpath, Path(self._assignment.file).parent)
+        modules = [*imported.since(self._preloaded), *conftests]
         return Finished(
             peak_bytes=self._runtime.peak_bytes(),
-            metrics=self._loop.readable(self._metrics),
-            notes=self._tf32.notes,
+            metrics=self._loop.readable(self._usage.metrics),
+            notes=[*self._tf32.notes, *self._usage.notes(self._assignment.precision)],
             properties=self._properties,
             warnings=self._warnings,
-            sources=_own_files(sys.modules.keys() - self._preloaded, self._folders),
+            sources=imported.own_files(modules, project, self._assignment.sys_path),
         )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[RANK] = self
-        self._folders = (f"{config.rootpath}/", f"{Path(self._assignment.file).parent}/")
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
@@ -125,20 +143,26 @@ class RankSession:
         self._collected = list(items)
         return (yield)
 
-    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        if not session.items and not self.concluded:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        for item in session.items:
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        if not session.items and not self._has_spoken:
             missing = LookupError(
                 f"the rank did not collect {self._assignment.node_names[-1]}; "
                 "a benchmark's parameters must come out the same in every process"
             )
             self._send(verdict_on(missing))
-        return None if session.items else True
+        self._leave(self._summary(session.config))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         known = len(item.user_properties)
-        internals.run_unreported(item)
-        self.concluded = True
+        for report in internals.run_unreported(item):
+            # A conftest's hook may have the last word on a report.
+            if report.failed and not self._has_failed:
+                self._send(_failed_with(report.longreprtext))
+        self._usage.named_precision |= "precision" in getattr(item, "fixturenames", ())
         self._properties = [
             (str(name), _sendable(str(value))) for name, value in item.user_properties[known:]
         ]
@@ -158,7 +182,11 @@ class RankSession:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        yield
+        self._in_call = True
+        try:
+            yield
+        finally:
+            self._in_call = False
         self._loop.check_complete()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -169,15 +197,15 @@ class RankSession:
             os._exit(1)  # The test forked, and its child came back here.
         held_bytes = self._runtime.held_bytes() if call.excinfo else None
         report = yield
-        if report.passed:
+        # A report during the call is a subtest's, whose skip is not the case's.
+        if report.passed or (report.skipped and self._in_call):
             return report
         self._loop.salvage()
         reason = getattr(report, "wasxfail", None)
         if report.skipped and reason is None:
             verdict = Verdict(status="skipped", reason=_skip_reason(report))
         elif call.excinfo is None:
-            raised = Raised(classes=["Failed"], message=report.longreprtext)
-            verdict = Verdict(status="failed", raised=[raised])
+            verdict = _failed_with(report.longreprtext)
         else:
             verdict = verdict_on(call.excinfo.value)
             logs = (f"Captured {title}\n{text}" for title, text in report.sections)
@@ -201,7 +229,8 @@ class RankSession:
             self._warnings = [*self._warnings, caught][:_MOST_WARNINGS]
 
     def _send(self, verdict: Verdict) -> None:
-        self.concluded = True
+        self._has_spoken = True
+        self._has_failed |= verdict.status == "failed"
         self._channel.send(verdict)
 
 
@@ -222,17 +251,8 @@ def _causes(error: BaseException) -> list[Raised]:
     return causes
 
 
-def _own_files(modules: Iterable[str], folders: tuple[str, ...]) -> list[str]:
-    """The files of these modules that lie in these folders, but not in an environment there."""
-    # Not getattr, which would make a lazy module import all that it can.
-    files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in modules)
-    return [
-        _sendable(file)
-        for file in files
-        for folder in folders
-        if isinstance(file, str) and file.startswith(folder)
-        if not re.search(r"(^|/)((site|dist)-packages|python3[.\d]*)/", file.removeprefix(folder))
-    ]
+def _failed_with(text: str) -> Verdict:
+    return Verdict(status="failed", raised=[Raised(classes=["Failed"], message=_sendable(text))])
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:

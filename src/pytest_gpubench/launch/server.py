@@ -18,6 +18,8 @@ from pytest_gpubench.launch.channel import Channel
 from pytest_gpubench.launch.preload import preload
 
 RANK_MODULE = "pytest_gpubench.launch.rank"
+# From before any preload: a rank keeps the variables that a library has set on import.
+_FIRST_ENVIRONMENT = set(os.environb.items())
 
 
 class Preload(Struct, tag=True):
@@ -29,8 +31,8 @@ class Preload(Struct, tag=True):
 class Spawn(Struct, tag=True):
     """Start a rank, on the channel and the output pipe that come with this. Replies its pid."""
 
-    environment: dict[str, str]
-    folder: str
+    environment: dict[bytes, bytes]
+    folder: bytes
     fresh: bool
 
 
@@ -82,8 +84,9 @@ def _spawn(request: Spawn, channel: Channel) -> int:
         os.dup2(output, 2)
         os.close(output)
         os.chdir(request.folder)
-        os.environ.clear()
-        os.environ.update(request.environment)
+        from_imports = dict(os.environb.items() - _FIRST_ENVIRONMENT)
+        os.environb.clear()
+        os.environb.update(from_imports | request.environment)
         if request.fresh:
             os.set_inheritable(link, True)
             os.execv(sys.executable, [sys.executable, "-P", "-u", "-m", RANK_MODULE, str(link)])

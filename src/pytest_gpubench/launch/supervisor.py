@@ -10,14 +10,12 @@ from contextlib import suppress
 
 import psutil
 
+from pytest_gpubench.launch import stacks
 from pytest_gpubench.launch.channel import ChannelClosed
-from pytest_gpubench.launch.job import GRACE_S, Job, Rank
-from pytest_gpubench.launch.messages import STACK_SIGNAL
+from pytest_gpubench.launch.job import GRACE_S, LONG_GRACE_S, Job, Rank
 from pytest_gpubench.launch.template import Template, TemplateLost
 
 _TICK_S = 0.25
-# A rank writes its stacks from the signal handler itself, so this only has to cover scheduling.
-_STACK_WAIT_S = 0.3
 
 
 class Supervisor:
@@ -45,7 +43,6 @@ class Supervisor:
     def run(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         next_tick = time.monotonic() + _TICK_S
-        overdue = False
         while not all(job.is_over for job in self.jobs):
             for key, _ in self._selector.select(max(next_tick - time.monotonic(), 0)):
                 job, rank = key.data
@@ -58,26 +55,37 @@ class Supervisor:
                 continue
             next_tick = now + _TICK_S
             if now >= deadline:
-                # A replica that is only keeping the load on for a hung one has its result.
-                self._time_out([job for job in self.jobs if overdue or not _keeps_load(job)])
-                deadline, overdue = now + GRACE_S, True
+                deadline = now + self._time_out(timeout_s)
             for job in self.jobs:
                 self._check_pulse(job)
-                if now >= job.deadline:
-                    self._end(job)
+                if now >= job.deadline and not job.is_over:
+                    self._end_grace(job, now)
             self._on_tick(self.jobs)
 
-    def _time_out(self, jobs: Sequence[Job]) -> None:
-        late = [rank for job in jobs for rank in job.ranks if not rank.is_over]
-        for rank in late:
+    def _time_out(self, timeout_s: float) -> float:
+        """End the jobs that are late. Gives the time left to those that only waited for them."""
+        running = [job for job in self.jobs if not job.is_over]
+        late = [job for job in running if not _waits_for_siblings(job)] or running
+        ranks = [rank for job in late for rank in job.ranks if not rank.is_over]
+        _ask_for_stacks(ranks)
+        for rank in ranks:
             rank.timed_out = True
-            with suppress(ProcessLookupError):
-                os.kill(rank.process.pid, STACK_SIGNAL)
-        if late:
-            time.sleep(_STACK_WAIT_S)
-        for job in jobs:
+        for job in late:
             job.broken = True
             self._end(job)
+        has_to_measure = any(job.started_at is None for job in running if job not in late)
+        return timeout_s if has_to_measure else GRACE_S
+
+    def _end_grace(self, job: Job, now: float) -> None:
+        """A rank that is busy may be about to skip too, or to tell why the others lost it."""
+        if not job.has_culprit:
+            silent = [rank for rank in job.ranks if not (rank.is_over or rank.verdict)]
+            _ask_for_stacks(silent)
+            patient = now < min(rank.left_at for rank in job.ranks) + LONG_GRACE_S
+            if patient and not all(rank.waiting for rank in silent):
+                job.deadline = now + GRACE_S
+                return
+        self._end(job)
 
     def close(self) -> None:
         """End every process of the case, and read the last of their output."""
@@ -155,8 +163,17 @@ class Supervisor:
         return (rank for job in self.jobs for rank in job.ranks)
 
 
-def _keeps_load(job: Job) -> bool:
-    return job.pacer.finished and not job.stopped and not job.broken
+def _waits_for_siblings(job: Job) -> bool:
+    """To start together with them, or to keep the load on until they have their results."""
+    if job.broken or job.stopped:
+        return False
+    return job.is_ready if job.started_at is None else job.pacer.finished
+
+
+def _ask_for_stacks(ranks: Sequence[Rank]) -> None:
+    stacks.request({rank.process.pid: rank.assignment.stack_file for rank in ranks})
+    for rank in ranks:
+        rank.waiting = stacks.is_waiting(rank.assignment.stack_file)
 
 
 def _is_alive(pid: int) -> bool:

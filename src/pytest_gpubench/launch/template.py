@@ -113,7 +113,8 @@ class Template:
         reader, writer = os.pipe()
         try:
             environment = self._environment(devices, variables)
-            request = server.Spawn(environment, str(self._folder), self._fresh)
+            encoded = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
+            request = server.Spawn(encoded, os.fsencode(self._folder), self._fresh)
             pid = self._ask(request, [theirs.fileno(), writer]).number
         except BaseException:
             ours.close()

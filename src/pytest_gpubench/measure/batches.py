@@ -8,6 +8,11 @@ from itertools import islice
 from typing import TypeVar
 
 _T = TypeVar("_T")
+# Kernels are tuned in the first step. DDP rebuilds its buckets, and a compiler may start again, in
+# the next two.
+_SLOW_STEPS = 3
+COLD_STEPS = _SLOW_STEPS + 1
+"""With a loader that prefetches: the steps up to the one that takes its stock."""
 
 
 def prefetched(batches: object) -> int:
@@ -19,12 +24,12 @@ def prefetched(batches: object) -> int:
 def feed(batches: Iterable[_T]) -> Generator[_T, None, None]:
     """The batches in their order, over and over, at the pace that their source can keep up.
 
-    A loader fills its queue during the slow first step, and that stock would let one that is too
-    slow pass for fast for a whole measurement. So the stock is moved into a line here, which stays
-    the same length: each batch that leaves it has to wait for a new one.
+    A loader fills its queue during the slow first steps, and that stock would let one that is too
+    slow pass for fast for a whole measurement. So the stock is then moved into a line here, which
+    stays the same length: each batch that leaves it has to wait for a new one.
     """
     source = _endless(batches)
-    yield next(source)
+    yield from islice(source, _SLOW_STEPS)
     line = deque(islice(source, prefetched(batches)))
     for batch in source:
         line.append(batch)

@@ -12,8 +12,9 @@ from torch import nn
 
 from pytest_gpubench.launch.messages import Assignment
 from pytest_gpubench.measure import model as models
-from pytest_gpubench.measure.batches import feed, prefetched
+from pytest_gpubench.measure.batches import COLD_STEPS, feed, prefetched
 from pytest_gpubench.measure.loop import Loop
+from pytest_gpubench.measure.usage import Usage
 from pytest_gpubench.precision import PRECISIONS
 
 _P = ParamSpec("_P")
@@ -30,10 +31,10 @@ class GpuBench:
         assignment: Assignment,
         device: torch.device,
         loop: Loop,
-        metrics: dict[str, object],
+        usage: Usage,
     ) -> None:
         self._assignment, self._device, self._loop = assignment, device, loop
-        self._metrics = metrics
+        self._usage = usage
         self._precision = PRECISIONS[assignment.precision]
         self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
@@ -49,6 +50,7 @@ class GpuBench:
 
     @property
     def precision(self) -> str:
+        self._usage.named_precision = True
         return self._assignment.precision
 
     @property
@@ -68,6 +70,11 @@ class GpuBench:
     @property
     def world_size(self) -> int:
         return self._assignment.world_size
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the processor, which is a fair number of loader workers."""
+        return self._assignment.core_share
 
     @overload
     def steps(self, batches: None = None) -> Iterator[int]: ...
@@ -131,6 +138,7 @@ class GpuBench:
             raise ValueError(f"prepare: parallel is 'ddp', 'fsdp' or 'none', not {parallel!r}")
         if offload and parallel != "fsdp":
             raise ValueError("prepare: offload=True needs parallel='fsdp'")
+        self._usage.prepared = True
         models.cast(model, getattr(torch, self._precision.weights))
         if checkpoint:
             models.checkpoint_blocks(models.find_blocks(model, blocks))
@@ -155,6 +163,7 @@ class GpuBench:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision's autocast, for the forward pass and the loss."""
+        self._usage.autocast = True
         if self._precision.autocast is None:
             return nullcontext()
         return torch.autocast(self.device.type, getattr(torch, self._precision.autocast))
@@ -191,15 +200,16 @@ class GpuBench:
             if name == "loss":
                 self._loop.note_loss(value)
             if isinstance(value, torch.Tensor):
-                self._metrics[name] = value.detach().mean(dtype=torch.float64)
+                self._usage.metrics[name] = value.detach().mean(dtype=torch.float64)
             elif isinstance(value, SupportsFloat):
-                self._metrics[name] = float(value)
+                self._usage.metrics[name] = float(value)
             else:
                 raise TypeError(f"record takes numbers, and {name} is {value!r}")
 
     def _feed(self, batches: Iterable[_T]) -> Iterator[_T]:
         source = feed(batches)
-        for _ in self._loop.run(min_steps=prefetched(batches)):
+        stock = prefetched(batches)
+        for _ in self._loop.run(min_steps=stock, cold_steps=COLD_STEPS if stock else 1):
             start = time.perf_counter()
             batch = next(source)
             if (waited_s := time.perf_counter() - start) > _NOTICEABLE_WAIT_S:

@@ -20,6 +20,9 @@ from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Order, Progress, Ready
 from pytest_gpubench.measure.tf32 import Tf32Guard
 
+# By then the fp16 scaler has gone from 2**16 to 2**-16, and no scale will help.
+_MOST_SKIPS = 32
+
 Kind = Literal["count", "loss", "scale", "wait"]
 
 
@@ -61,17 +64,19 @@ class Loop:
         self._state: Literal["new", "running", "complete"] = "new"
         self._step = 0
         self._items = 0
-        self._counted = False
+        self._counted = self._counted_inside = self._counted_outside = False
         self._block = _Block()
         self._queued: deque[_Block] = deque()
         self._scale: float | None = None
-        self._skipped_updates = 0
+        self._skipped_updates = self._skips_in_a_row = 0
+        self._cold_steps = 1
 
-    def run(self, min_steps: int = 0) -> Iterator[int]:
+    def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         if self._state != "new":
             raise RuntimeError("a case has one timed loop; put the second in a test of its own")
         runtime, batch_size = self._runtime, self._batch_size
         mark, wait = runtime.mark, runtime.wait
+        self._cold_steps = cold_steps
         self._tf32.restore()
         wait(mark())
         self._channel.send(Ready(min_steps))
@@ -112,8 +117,9 @@ class Loop:
 
     def count(self, items: Any) -> None:
         if self._state != "running":
+            self._counted_outside = True
             return
-        self._counted = True
+        self._counted = self._counted_inside = True
         if type(items) is int and items >= 0:
             self._items += items
         else:
@@ -145,6 +151,10 @@ class Loop:
             raise Unmeasured(
                 f"it left its timed loop in step {self._step + 1}, before measuring had "
                 "ended; the loop stops by itself, and --gpubench-steps sets its length"
+            )
+        if self._counted_outside and not self._counted_inside:
+            raise Unmeasured(
+                "it called gpubench.count outside the timed loop; call it in each step"
             )
 
     def salvage(self) -> None:
@@ -197,7 +207,7 @@ class Loop:
                 progress.seconds += map(runtime.seconds, (block.start, *marks), marks)
                 progress.items += items[:-1]
         finally:
-            progress.skipped_updates = self._skipped_updates
+            progress.skipped_updates, progress.cold_steps = self._skipped_updates, self._cold_steps
             self._channel.send(progress)
 
     def _read_notes(
@@ -209,9 +219,7 @@ class Loop:
         for kind, step, sample, known in block.notes:
             value = next(fetched) if known is None else known
             if kind == "scale":
-                # The scaler lowers its scale exactly when it skips an update.
-                self._skipped_updates += self._scale is not None and value < self._scale
-                self._scale = value
+                self._read_scale(value, step, judge)
             elif kind == "wait":
                 waits[sample] += value
             elif kind == "count" and 0 <= value < math.inf:
@@ -224,6 +232,18 @@ class Loop:
                 _check_loss(value, f"in step {step + 1}")
         progress.losses += last_loss
         progress.waits += waits[:-1]
+
+    def _read_scale(self, scale: float, step: int, judge: bool) -> None:
+        """The scaler lowers its scale exactly when it skips an update."""
+        skipped = self._scale is not None and scale < self._scale
+        self._scale = scale
+        self._skipped_updates += skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if skipped and self._skips_in_a_row == self._skipped_updates and step < _MOST_SKIPS:
+            # It is still looking for its scale, and these steps have no optimizer in them.
+            self._cold_steps = max(self._cold_steps, step + 1)
+        if judge and self._skips_in_a_row >= _MOST_SKIPS:
+            raise Diverged(f"the gradients were not finite in {_MOST_SKIPS} updates in a row")
 
 
 def _scalar(kind: Kind, value: Any) -> torch.Tensor | float:

@@ -73,13 +73,16 @@ def checkpoint_blocks(blocks: list[nn.Module]) -> None:
 
 
 def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, offload: bool) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+    # Offloaded gradients are on the host when they are clipped or checked for overflow.
+    backends = {"cpu": "gloo", device.type: dist.Backend.default_device_backend_map[device.type]}
+    both = ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
     if not dist.is_initialized():
-        collective = dist.Backend.default_device_backend_map[device.type]
-        dist.init_process_group(collective, store=dist.HashStore(), rank=0, world_size=1)
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        dist.init_process_group(both, store=dist.HashStore(), rank=0, world_size=1)
+    group: Any = dist.new_group(backend=both) if offload else dist.group.WORLD
+    mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
     # Inner modules first: each call takes the parameters that no earlier one has.
     for module in (*reversed(blocks), model):

@@ -143,7 +143,7 @@ def _telemetry(run: Run, width: int) -> Iterator[Line]:
     for case in run.cases:
         devices = [device for replica in case.replicas for device in replica.telemetry]
         known = [device.throttling for device in devices if device.throttling is not None]
-        if devices:
+        if any(device.readings for device in devices):
             rows.append(
                 (
                     names[case.id],

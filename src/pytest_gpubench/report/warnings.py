@@ -9,8 +9,8 @@ from statistics import median
 from pytest_gpubench.report.text import plural
 from pytest_gpubench.results.record import CaseResult, Device, Run
 
-# Under full load a card is meant to run at its power limit.
-_NORMAL_THROTTLING = {"power cap"}
+# Under full load a card is meant to run at its power limit, and some do not name that.
+_NORMAL_THROTTLING = {"power cap", "unspecified"}
 _STARVED = 0.1
 # Healthy cards of one model differ by a few percent.
 _SLOWER = 0.1

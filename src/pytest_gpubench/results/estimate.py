@@ -53,18 +53,21 @@ class Estimate:
 
 
 def estimate(
-    seconds: Sequence[float], items: Sequence[float], warmup: int | None = None
+    seconds: Sequence[float], items: Sequence[float], warmup: int | None = None, cold: int = 1
 ) -> Estimate | None:
-    """Estimate the rate, detecting the warm-up unless it is given. None if nothing was counted."""
+    """Estimate the rate, detecting the warm-up unless it is given. None if nothing was counted.
+
+    The first `cold` samples are warm-up whatever they look like.
+    """
     count = len(seconds)
     recent = count // 2 if warmup is None else warmup
     if sum(items[recent:]) <= 0 or sum(seconds[recent:]) <= 0:
         return None
     excess = _excess(seconds, items, recent)
-    period = _period(excess[count // 4 if warmup is None else warmup :])
+    period = _period(excess[max(count // 4, cold) if warmup is None else warmup :])
     warm = True
     if warmup is None:
-        cold = 1 + math.ceil(_WARMUP_STRETCH * _cold_cycles(_means(excess[1:], period))) * period
+        cold += math.ceil(_WARMUP_STRETCH * _cold_cycles(_means(excess[cold:], period))) * period
         warm = cold <= count // 2
         # An eighth always goes, so that a one-off at the start, such as a second compilation,
         # leaves the window as the run grows. What recurs is still there in the rest.

@@ -65,6 +65,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_failure_rate: float
     batch_sizes: tuple[int, ...] | None = None
     weights: tuple[tuple[str, float], ...] = ()
+    options: dict[str, str] = {}
+    """A hash of each option of the project's own that was given."""
 
 
 class Samples(Struct, frozen=True, kw_only=True):
@@ -95,14 +97,14 @@ class Telemetry(Struct, frozen=True, kw_only=True):
 
     device: str
     readings: int
-    utilisation_percent: float | None
-    power_w: float | None
-    energy_j: float | None
-    temperature_c: float | None
+    utilisation_percent: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    temperature_c: float | None = None
     """The highest; the others are means."""
-    clock_mhz: float | None
-    throttling: tuple[str, ...] | None
-    foreign_pids: tuple[int, ...] | None
+    clock_mhz: float | None = None
+    throttling: tuple[str, ...] | None = None
+    foreign_pids: tuple[int, ...] | None = None
 
 
 class Failure(Struct, frozen=True, kw_only=True):

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
 
-def fingerprints(files: Iterable[str], root: Path) -> dict[str, str]:
-    """By path, relative to `root` where the file is under it."""
+def fingerprints(files: Iterable[str], root: Path, used_since: float = math.inf) -> dict[str, str]:
+    """By path, relative to `root` where the file is under it.
+
+    Of a file that was written after `used_since`, nobody knows which version ran.
+    """
     paths = {root / file for file in files}
     names = {str(p.relative_to(root) if p.is_relative_to(root) else p): p for p in paths}
-    return {name: _digest(path) for name, path in sorted(names.items())}
+    return {name: _digest(path, used_since) for name, path in sorted(names.items())}
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Path, used_since: float) -> str:
     try:
+        if used_since < path.stat().st_mtime < time.time():
+            return "edited"
         return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     except OSError:
         return "absent"

@@ -24,6 +24,8 @@ class Limits:
     min_s: float
     max_steps: int
     max_s: float
+    cold_steps: int = 1
+    """Leading steps that are known to be warm-up."""
 
 
 LIMITS = {
@@ -33,11 +35,11 @@ LIMITS = {
 
 
 def is_finished(samples: Samples, limits: Limits) -> bool:
-    if samples.steps <= limits.min_steps:
+    if samples.steps <= max(limits.min_steps, 2 * limits.cold_steps):
         return False
     if _at_ceiling(samples, limits):
         return True
-    found = estimate(samples.seconds, samples.items)
+    found = estimate(samples.seconds, samples.items, cold=_cold_samples(samples, limits))
     if found is None or not _is_settled(found, samples):
         return False
     measured_steps = samples.steps - found.warmup * samples.steps_per_sample
@@ -47,16 +49,16 @@ def is_finished(samples: Samples, limits: Limits) -> bool:
 
 def is_warm(samples: Samples, limits: Limits) -> bool:
     """Whether a fixed number of measured steps may begin."""
-    if len(samples.seconds) < 4:
+    if len(samples.seconds) < 3 + _cold_samples(samples, limits):
         return False
-    found = estimate(samples.seconds, samples.items)
+    found = estimate(samples.seconds, samples.items, cold=_cold_samples(samples, limits))
     return found is None or found.warm or _at_ceiling(samples, limits)
 
 
-def rate_of(samples: Samples, warmup_steps: int | None = None) -> Rate | None:
+def rate_of(samples: Samples, limits: Limits, warmup_steps: int | None = None) -> Rate | None:
     """The rate after the given warm-up, or else after the detected one."""
     warmup = None if warmup_steps is None else warmup_steps // samples.steps_per_sample
-    found = estimate(samples.seconds, samples.items, warmup)
+    found = estimate(samples.seconds, samples.items, warmup, _cold_samples(samples, limits))
     if found is None:
         return None
     spread = found.spread
@@ -74,6 +76,10 @@ def rate_of(samples: Samples, warmup_steps: int | None = None) -> Rate | None:
         settled=_is_settled(found, samples),
         drift=spread.drift if spread else None,
     )
+
+
+def _cold_samples(samples: Samples, limits: Limits) -> int:
+    return -(-limits.cold_steps // samples.steps_per_sample)
 
 
 def _at_ceiling(samples: Samples, limits: Limits) -> bool:

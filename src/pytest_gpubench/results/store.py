@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.results.files import read_text, write_whole
+from pytest_gpubench.results.files import read_bytes, read_text, write_whole
 from pytest_gpubench.results.record import FORMAT, VERSION, CaseResult, Run
 
 
@@ -45,8 +45,8 @@ def is_running(path: Path) -> bool:
 
 
 def read_run(path: Path) -> Run:
-    text = read_text(path)
-    head, *lines = text.split("\n") if path.suffix == ".jsonl" else [text]
+    # A journal may be cut inside a character, so its lines are decoded one by one.
+    head, *lines = read_bytes(path).split(b"\n") if path.suffix == ".jsonl" else [read_text(path)]
     try:
         label = msgspec.json.decode(head, type=_Label)
         if label.format != FORMAT:
@@ -56,7 +56,7 @@ def read_run(path: Path) -> Run:
         run = msgspec.json.decode(head, type=Run)
         # What follows the last line end is nothing, or a line that a kill cut short.
         cases = [msgspec.json.decode(line, type=CaseResult) for line in lines[:-1]]
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UserError(f"{path} is damaged, or is not a run of {FORMAT}: {error}") from error
     by_id = {case.id: case for case in (*run.cases, *cases)}
     return msgspec.structs.replace(run, cases=tuple(by_id.values()))
@@ -72,9 +72,14 @@ class Journal:
         self._unwritten = b""
         self._descriptor: int | None = None
         self._size = 0
+        # At once, or a run that is killed in its first case would leave an older one as the last.
+        self._flush()
 
     def add(self, case: CaseResult) -> None:
         self._unwritten += _line(case)
+        self._flush()
+
+    def _flush(self) -> None:
         try:
             descriptor = self._open()
             # At a known offset, so that a retry overwrites a line that was cut short.

@@ -38,5 +38,5 @@ def matches(pattern: str, name: str) -> bool:
     return any(re.fullmatch(expression, form) for form in (name, name.partition("[")[0]))
 
 
-def weight_for(weights: Weights, name: str, declared: float) -> float:
-    return next((weight for pattern, weight in weights[::-1] if matches(pattern, name)), declared)
+def weight_for(weights: Weights, name: str) -> float | None:
+    return next((weight for pattern, weight in weights[::-1] if matches(pattern, name)), None)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 AmdSmiMemoryType = SimpleNamespace(VRAM=0)
 AmdSmiClkType = SimpleNamespace(GFX=0)
 AmdSmiTemperatureType = SimpleNamespace(HOTSPOT=1)
-AmdSmiTemperatureMetric = SimpleNamespace(CURRENT=0)
+AmdSmiTemperatureMetric = SimpleNamespace(CURRENT=0, CRITICAL=5)
 
 
 class AmdSmiException(Exception):
@@ -57,7 +57,9 @@ def amdsmi_get_energy_count(card):
 
 
 def amdsmi_get_temp_metric(card, sensor, metric):
-    raise AmdSmiException("not supported")
+    if "heat" not in card:
+        raise AmdSmiException("not supported")
+    return 100 if metric else card["heat"]
 
 
 def amdsmi_get_clock_info(card, kind):
@@ -69,4 +71,10 @@ def amdsmi_get_gpu_process_list(card):
 
 
 def amdsmi_get_violation_status(card):
+    if "heat" in card:
+        raise AmdSmiException("not supported")
     return {"acc_hbm_thrm": time.monotonic_ns(), "acc_socket_thrm": 5, "acc_ppt_pwr": "N/A"}
+
+
+def amdsmi_get_gpu_metrics_info(card):
+    return {"throttle_status": card["throttled"]}

@@ -1,0 +1,37 @@
+"""Which of the user's own files a rank has imported."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+_INSTALLED = re.compile(r"(^|/)((site|dist)-packages|python3[.\d]*t?)/")
+
+
+def own_files(modules: Iterable[object], project: Iterable[Path], path: Iterable[str]) -> list[str]:
+    """The files of these modules, less libraries and what compilers have generated.
+
+    A file in one of the `project` folders always counts, unless an environment there holds it.
+    """
+    folders = [f"{folder}/" for folder in project]
+    importable = tuple(f"{Path(entry).absolute()}/" for entry in path)
+
+    def is_own(file: str) -> bool:
+        if inside := [file.removeprefix(folder) for folder in folders if file.startswith(folder)]:
+            return not all(map(_INSTALLED.search, inside))
+        is_cache = "/." in file or "torchinductor" in file or file.startswith(tempfile.gettempdir())
+        return not _INSTALLED.search(file) and (file.startswith(importable) or not is_cache)
+
+    # Not getattr, which would make a lazy module import all that it can.
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
+    return [
+        f for f in files if isinstance(f, str) and f[:1] == os.sep and f.isprintable() and is_own(f)
+    ]
+
+
+def since(known: set[str]) -> list[object]:
+    return [module for name, module in list(sys.modules.items()) if name not in known]

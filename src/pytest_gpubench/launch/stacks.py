@@ -1,0 +1,50 @@
+"""The Python stacks that a rank writes when it is asked to, or when it crashes."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+# Programs leave this signal alone.
+SIGNAL = signal.SIGRTMAX - 1
+
+# A rank writes from the signal handler itself, so this only has to cover scheduling.
+_WAIT_S = 0.3
+_LONGEST = 6_000
+_MACHINERY = re.compile(r"/_pytest/|/pluggy/|/pytest_gpubench/launch/|<frozen runpy>|^Extension m")
+# Collectives, DDP's reduction in the backward pass, the device's queue, and the next order.
+_WAITING = re.compile(
+    r"/torch/(distributed/|nn/parallel/|autograd/|cuda/)|/pytest_gpubench/launch/channel\.py"
+)
+
+
+def request(files_by_pid: Mapping[int, str]) -> None:
+    for pid, file in files_by_pid.items():
+        with suppress(OSError):
+            os.truncate(file, 0)
+            os.kill(pid, SIGNAL)
+    if files_by_pid:
+        time.sleep(_WAIT_S)
+
+
+def shown(file: str, rank: int) -> str:
+    lines = [line for line in _read(file).splitlines() if line and not _MACHINERY.search(line)]
+    return "\n".join([f"rank {rank}:", *lines])[:_LONGEST] if lines else ""
+
+
+def is_waiting(file: str) -> bool:
+    """Whether the main thread, which is written last, seems to wait for another rank."""
+    innermost = re.findall(r"\(most recent call first\):\n(.*)", _read(file))
+    return bool(innermost and _WAITING.search(innermost[-1]))
+
+
+def _read(file: str) -> str:
+    try:
+        return Path(file).read_text(errors="replace")
+    except OSError:
+        return ""
