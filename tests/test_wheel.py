@@ -12,10 +12,13 @@ def test_the_suite_and_the_readme_example_run_from_the_wheel(project, tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "clone/.venv/site-packages"
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site-packages")
-    assert (tmp_path / "site-packages/pytest_gpubench/py.typed").exists()
-    project.env["PYTHONPATH"] = str(tmp_path / "site-packages")
+        archive.extractall(site)
+    assert (site / "pytest_gpubench/py.typed").exists()
+    # As when the environment lies in some other project.
+    (tmp_path / "clone/conftest.py").write_text("pytest_plugins = []")
+    project.env["PYTHONPATH"] = str(site)
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     project.write("test_mine.py", example)
 

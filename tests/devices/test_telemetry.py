@@ -99,7 +99,7 @@ def test_the_summary_warns_and_the_foreign_process_lives(result, neighbour):
 
 
 def test_a_wait_for_a_batch_is_starvation_only_if_the_device_is_idle(result):
-    (line,) = (line for line in result.section("Warnings").splitlines() if "data loader" in line)
+    line = result.section("Warnings").partition("starved by the data loader")[2].split("\nGPU")[0]
     assert "starved[" in line
     assert "hidden_wait" not in line
 

@@ -59,7 +59,11 @@ class RankConfig:
         # No conftest has added an option yet.
         options = filter(is_about_the_run, internals.options(early_config))
         self._defaults = {o.name: o.default for o in options if o.name not in _INHERITED}
-        self._reset(early_config.known_args_namespace)
+        early = early_config.known_args_namespace
+        # Here --pyargs only decides which conftests are allowed. The rank's own argument is a path.
+        pyargs = early.pyargs
+        self._reset(early)
+        early.pyargs = pyargs
         # Until the session starts, output is a repeat of the parent's. The terminal reporter
         # keeps writing to whatever it finds here.
         sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115

@@ -37,9 +37,7 @@ def summary(run: Run, width: int) -> Iterator[Line]:
         "Breakdown": _breakdown(run, width),
         "Scaling": _scaling(run, width),
         "Telemetry": _telemetry(run, width),
-        "Warnings": (
-            Line(text, ("yellow",)) for text in warnings_on(run, _distinct_names(run.cases))
-        ),
+        "Warnings": _warnings(run, width),
         "Scores": _scores(run),
         "Errors": _errors(run),
     }
@@ -158,6 +156,11 @@ def _telemetry(run: Run, width: int) -> Iterator[Line]:
             )
     if rows[1:]:
         yield from (Line(line) for lines in table(rows, {0, 7}, width) for line in lines)
+
+
+def _warnings(run: Run, width: int) -> Iterator[Line]:
+    for warning, cases in warnings_on(run, _distinct_names(run.cases)):
+        yield from _listed(f"{warning}, in", cases, width, ("yellow",))
 
 
 def _whole(combine: Callable[[list[float]], float], values: Iterable[float | None]) -> str:

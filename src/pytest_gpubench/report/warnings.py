@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import median
 
-from pytest_gpubench.report.text import plural
 from pytest_gpubench.results.record import CaseResult, Device, Run
 
 # Under full load a card is meant to run at its power limit, and some do not name that.
@@ -17,7 +16,7 @@ _SLOWER = 0.1
 _MOST_NAMED = 2
 
 
-def warnings_on(run: Run, names: Mapping[str, str]) -> Iterator[str]:
+def warnings_on(run: Run, names: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
     """Each warning once, with the cases that it concerns."""
     devices = {device.uuid: device for device in run.hardware.devices}
     found: defaultdict[str, list[str]] = defaultdict(list)
@@ -26,8 +25,7 @@ def warnings_on(run: Run, names: Mapping[str, str]) -> Iterator[str]:
             found[warning].append(f"{names[case.id]} ({own})" if own else names[case.id])
     for warning, cases in found.items():
         rest = len(cases) - _MOST_NAMED
-        more = f" and {plural(rest, 'more case')}" if rest > 0 else ""
-        yield f"{warning}, in {', '.join(cases[:_MOST_NAMED])}{more}"
+        yield warning, cases if rest < 2 else [*cases[:_MOST_NAMED], f"and {rest} more cases"]
 
 
 def _disturbed(case: CaseResult, devices: Mapping[str, Device]) -> Iterator[tuple[str, str]]:
