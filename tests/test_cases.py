@@ -86,6 +86,15 @@ def test_an_axis_is_taken_out_of_an_id_by_its_place_and_a_param_may_have_a_marke
     assert project.collect().ids == [f"test_a[fp32-{rest}]" for rest in ids]
 
 
+def test_a_chosen_id_stays_and_a_numbered_one_goes(project):
+    project.bench("""
+        sizes = [{"full": 8, "tiny": 2}, pytest.param(4, id="big")]
+        @pytest.mark.parametrize("batch_size", sizes)
+        def test_a(gpubench): pass
+    """)
+    assert project.collect().ids == ["test_a[fp32-bs2-1gpu]", "test_a[fp32-bs4-1gpu-big]"]
+
+
 def test_markers_of_module_class_and_function_merge(project):
     project.bench("""
         pytestmark = pytest.mark.gpubench(precision="bf16", batch_size=2)

@@ -70,6 +70,10 @@ BENCHES = """
             warnings.warn("mind this", FutureWarning)
             measure(gpubench)
 
+    @pytest.mark.parametrize("pid", [os.getpid()])
+    def test_unstable(gpubench, pid):
+        measure(gpubench)
+
     def test_soft(gpubench, request):
         request.node.soft_failure = "not quite"
         measure(gpubench)
@@ -191,7 +195,9 @@ def test_a_skip_gives_its_reason(result, name, reason):
     assert reason in result.junit(name).find("skipped").get("message")
 
 
-@pytest.mark.parametrize("name", ["soft", "teardown", "broken", "xfail_other", "xpass_strict"])
+@pytest.mark.parametrize(
+    "name", ["soft", "unstable", "teardown", "broken", "xfail_other", "xpass_strict"]
+)
 def test_what_would_be_red_in_any_test_is_red(result, name):
     assert result.case(name)["outcome"] == "error"
     assert result.junit(name).find("failure") is not None
@@ -217,15 +223,8 @@ def test_output_is_labelled_and_in_order(result):
 def test_only_the_failed_cases_run_again_under_last_failed(folder, result):
     again = folder.collect("--gpus=2", "--flavour=mint", "--lf")
     names = {name.partition("[")[0].removeprefix("test_") for name in again.ids}
-    assert names == {
-        "soft",
-        "asserts",
-        "teardown",
-        "broken",
-        "xfail_other",
-        "xpass_strict",
-        "prints",
-    }
+    failed = {name for name, case in result.cases.items() if case["outcome"] == "error"}
+    assert names == {name.partition("[")[0] for name in failed} - {"xfail", "unstable"}
 
 
 def test_a_rank_finds_its_file_in_an_odd_folder_after_a_change_of_directory(project):

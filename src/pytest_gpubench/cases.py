@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -72,13 +71,15 @@ def parametrize(
 
     cases: dict[tuple[object, ...], tuple[Case, internals.Call]] = {}
     for call in internals.planned_calls(metafunc):
+        variant = _variant(call, groups)
+        if only and variant not in only:
+            continue
         marker = _marker_of(metafunc.definition, call)
         for axis in given.intersection(marker.axes):
             raise UserError(f"{axis} is given twice, by the marker and as a parameter; keep one")
         others = {name: call.params[name] for name in given if name not in AXES}
         values = {a: call.params[a] for a in AXES if a in given}
         axes = {**_DEFAULTS, **marker.axes, **values}
-        variant = _variant(call, groups)
         for case in _expand(marker, axes, others, variant, sweep):
             key = (repr(case), *(_identity(others[name]) for name in sorted(others)))
             if key in cases:
@@ -90,8 +91,8 @@ def parametrize(
             else:
                 cases[key] = case, call
     calls = list(_calls(list(cases.values())))
-    wanted = [call for call in calls if f"{metafunc.definition.name}[{call.ids[0]}]" == only]
-    internals.replace_calls(metafunc, wanted or calls)
+    name = metafunc.definition.name
+    internals.replace_calls(metafunc, [c for c in calls if only in (None, f"{name}[{c.ids[0]}]")])
 
 
 def _marker_of(node: pytest.Item, call: internals.Call) -> Marker:
@@ -134,21 +135,26 @@ def _calls(cases: list[tuple[Case, internals.Call]]) -> Iterator[internals.Call]
 
 def _variant(call: internals.Call, groups: list[tuple[str, ...]]) -> str:
     """The call's id, less what pytest wrote for an axis: the case's own id states what ran."""
-    parts = list(call.ids)
-    if len(parts) == len(groups):
-        for index, group in enumerate(groups):
-            written = [rf"{re.escape(_text(call.params[name]))}|{name}\d+" for name in group]
-            fields = [
-                f"(?:{text})" if name in AXES else f"({text}|.*?)"
-                for name, text in zip(group, written, strict=True)
-            ]
-            if set(group) & set(AXES) and (found := re.fullmatch("-".join(fields), parts[index])):
-                parts[index] = "-".join(found.groups())
+    if len(call.ids) != len(groups):
+        return "-".join(call.ids)
+    parts = (_without_axes(*pair, call.params) for pair in zip(call.ids, groups, strict=True))
     return "-".join(filter(None, parts))
 
 
-def _text(value: object) -> str:
-    return str(value) if isinstance(value, str | int | float) else type(value).__name__
+def _without_axes(written: str, names: tuple[str, ...], params: Mapping[str, Any]) -> str:
+    """An id that the user chose stays whole."""
+    rest, kept = f"{written}-", []
+    for name in names:
+        value = params[name]
+        text = str(value) if isinstance(value, str | int | float) else ""
+        if not rest.startswith(f"{text}-"):
+            # pytest numbers a value that it cannot write, such as a dictionary: batch_size0.
+            text = rest.partition("-")[0]
+            if name in AXES and text.rstrip("0123456789") != name:
+                return written
+        kept += [] if name in AXES else [text]
+        rest = rest[len(text) + 1 :]
+    return written if rest else "-".join(kept)
 
 
 def _identity(value: object) -> object:
