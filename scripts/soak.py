@@ -87,7 +87,7 @@ def pytest_runtest_logreport(report):
         with open("usage.log", "a") as file:
             print(me.pid, index, me.memory_info().rss, me.num_fds(), time.monotonic(), file=file)
 """
-PYTEST = [sys.executable, "-m", "pytest", "-n4", "--gpus=4", "--gpubench-device=cpu"]
+PYTEST = [sys.executable, "-m", "pytest", "--gpus=4", "--gpubench-device=cpu"]
 
 
 def check(name: str, passed: bool) -> bool:
@@ -165,33 +165,53 @@ def check_usage(folder: Path) -> bool:
     )
 
 
-def soak(count: int, seed: int) -> tuple[bool, float]:
-    """Whether all checks held, and the median time of a 1-GPU case with no fault."""
+def run_plan(folder: Path, plan: list[tuple[int, int, str]], *args: str) -> dict[int, Any]:
+    files = {"plan.json": json.dumps(plan), "test_soak.py": BENCH, "conftest.py": CONFTEST}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    command = [*PYTEST, "--gpubench-steps=10", "--gpubench-json=run.json", *args]
+    environment = {**os.environ, "SOAK": str(folder)}
+    subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+    run = json.loads((folder / "run.json").read_text())
+    return {int(case["variant"].removeprefix("case")): case for case in run["cases"]}
+
+
+def soak(count: int, seed: int) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, plan = Path(scratch), plan_cases(count, seed)
-        files = {"plan.json": json.dumps(plan), "test_soak.py": BENCH, "conftest.py": CONFTEST}
-        for name, text in files.items():
-            (folder / name).write_text(text)
-        start = time.perf_counter()
-        command = [*PYTEST, "--gpubench-steps=10", "--gpubench-json=run.json"]
-        subprocess.run(
-            command, cwd=folder, env={**os.environ, "SOAK": scratch}, capture_output=True
+        folder, plan, start = Path(scratch), plan_cases(count, seed), time.perf_counter()
+        cases = run_plan(folder, plan, "-n4")
+        took_s = time.perf_counter() - start
+        plain = median(
+            cases[at]["duration_s"] for at, gpus, fault in plan if gpus == 1 and not fault
         )
-        print(f"{count} cases in {time.perf_counter() - start:.0f} s")
-        run = json.loads((folder / "run.json").read_text())
-        cases = {int(case["variant"].removeprefix("case")): case for case in run["cases"]}
-        held = [check_usage(folder), check_outcomes(plan, cases), check_times(folder, cases)]
-        plain = (index for index, gpus, fault in plan if gpus == 1 and not fault)
-        return all(held), median(cases[index]["duration_s"] for index in plain)
+        print(
+            f"{count} cases: {took_s / count:.2f} s a case; a sound 1-GPU case lasts {plain:.2f} s"
+        )
+        return all([check_usage(folder), check_outcomes(plan, cases), check_times(folder, cases)])
+
+
+def quiet_case_s(count: int) -> float:
+    """The same ten cases out of `count`, one at a time.
+
+    In a soak, how long a case lasts depends on what the other workers do to the cores meanwhile.
+    """
+    chosen = (f"test_soak.py::test_soak[fp32-bs1-1gpu-case{at}]" for at in range(10))
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = [(at, 1, "") for at in range(count)]
+        cases = run_plan(Path(scratch), plan, "--gpubench-replicas=1", *chosen)
+    return float(median(case["duration_s"] for case in cases.values()))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     seed = parser.parse_args().seed
-    (few_held, few_s), (many_held, many_s) = soak(30, seed), soak(300, seed)
-    same = check(f"a case takes {few_s:.2f} s of 30, {many_s:.2f} s of 300", many_s < 1.15 * few_s)
-    return 0 if few_held and many_held and same else 1
+    held = [soak(30, seed), soak(300, seed)]
+    few_s, many_s = quiet_case_s(30), quiet_case_s(300)
+    same = check(
+        f"alone, a case takes {few_s:.2f} s of 30, {many_s:.2f} s of 300", many_s < 1.15 * few_s
+    )
+    return 0 if all(held) and same else 1
 
 
 if __name__ == "__main__":
