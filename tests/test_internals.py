@@ -10,6 +10,8 @@ def test_options_can_be_listed(pytester):
     assert internals.defines_option(config, "--junitxml")
     assert not internals.defines_option(config, "--no-such-option")
     defaults = {option.name: option.default for option in internals.options(config)}
+    parsed = vars(config._parser.parse_known_args([]))
+    assert defaults == {name: parsed[name] for name in defaults}
     assert (defaults["xmlpath"], defaults["capture"]) == (None, "fd")
 
 

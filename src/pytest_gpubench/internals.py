@@ -30,22 +30,21 @@ def defines_option(config: pytest.Config, flag: str) -> bool:
 
 def options(config: pytest.Config) -> list[Option]:
     """Those that are registered so far."""
-    return [
-        Option(group.name, option.dest, option.names()[-1], _default(config, option.dest))
-        for group in _groups(config)
-        for option in group.options
-    ]
+    found = [(group.name, option) for group in _groups(config) for option in group.options]
+    # Of several flags for one attribute, the first sets the default.
+    defaults = {option.dest: _default(option.attrs()) for _, option in reversed(found)}
+    return [Option(group, o.dest, o.names()[-1], defaults[o.dest]) for group, o in found]
 
 
 def _groups(config: pytest.Config) -> list[Any]:
     return [config._parser._anonymous, *config._parser._groups]
 
 
-def _default(config: pytest.Config, name: str) -> Any:
-    """As argparse gives it: from the attribute's first flag, and converted if it is text."""
-    action: Any = next(a for a in config._parser.optparser._actions if a.dest == name)
-    converts = isinstance(action.default, str) and callable(action.type)
-    return action.type(action.default) if converts else action.default
+def _default(attributes: Mapping[str, Any]) -> Any:
+    """As argparse gives it: implied by a switch, and converted if it is text."""
+    implied = {"store_true": False, "store_false": True}.get(attributes.get("action", ""))
+    default, convert = attributes.get("default", implied), attributes.get("type")
+    return convert(default) if isinstance(default, str) and callable(convert) else default
 
 
 def max_warnings_exceeded(config: pytest.Config) -> bool:
