@@ -20,7 +20,7 @@ from pathlib import Path
 from pytest_gpubench.launch.messages import Progress
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.results.record import Rate
-from pytest_gpubench.results.stopping import LIMITS
+from pytest_gpubench.results.stopping import LIMITS, Limits
 
 # The recording has rates without times. These items a step give the times, for the time limits.
 ITEMS_A_STEP = {
@@ -72,12 +72,12 @@ BEYOND_REACH = (
 )
 
 
-def replay(seconds: Sequence[float]) -> tuple[Rate, int]:
+def replay(seconds: Sequence[float], limits: Limits = LIMITS["full"]) -> tuple[Rate, int]:
     """Pace a series of one item a step as a run would. Gives the rate and the steps spent.
 
     The steps spent include the order that was already out when the rule decided.
     """
-    pacer = Pacer(1, LIMITS["full"], None)
+    pacer = Pacer(1, limits, None)
     done, current, ahead = 0, pacer.next_order(), pacer.next_order()
     while True:
         steps = range(done, min(current.until, len(seconds)))

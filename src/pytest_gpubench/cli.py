@@ -5,13 +5,22 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import os
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+import pytest
+
+from pytest_gpubench import options
 from pytest_gpubench.devices import inventory, leases
 from pytest_gpubench.devices.backend import Backend, Inventory
 from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate import offline
 from pytest_gpubench.launch.template import Template, TemplateLost
+from pytest_gpubench.report import github, markdown, terminal
 from pytest_gpubench.report.text import UNKNOWN, printable, table
+from pytest_gpubench.results.baseline import Baseline, files_named, read_measured
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -19,11 +28,49 @@ def main(args: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     text = "show the accelerators, what the mask hides, who holds a lease, and what is unusable"
     commands.add_parser("devices", help=text, description=text).set_defaults(run=_devices)
-    code: int = parser.parse_args(args).run()
+    text = "gate a stored run against a baseline: exit 1 if the gate fails, and 4 if it refuses"
+    _add_compare(commands.add_parser("compare", help=text, description=text))
+    given = parser.parse_args(args)
+    try:
+        code: int = given.run(given)
+    except UserError as error:
+        print(printable(f"ERROR: {error}"), file=sys.stderr)
+        return pytest.ExitCode.USAGE_ERROR
     return code
 
 
-def _devices() -> int:
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_compare)
+    parser.add_argument("base", nargs="+", metavar="BASE", help="a run, or a folder of runs")
+    parser.add_argument("new", metavar="NEW", type=Path)
+    for flag, what in (("--tolerance", "slowdown"), ("--memory-tolerance", "growth of memory")):
+        text = f"{what} that the gate accepts (default: {options.DEFAULT_TOLERANCE:g})"
+        parser.add_argument(flag, metavar="PCT", default=str(options.DEFAULT_TOLERANCE), help=text)
+    for name in ("fail_inconclusive", "allow_mismatch"):
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, action="store_true", help=options.SWITCHES[name])
+    parser.add_argument("--markdown", metavar="PATH", help="write a short table for a comment")
+
+
+def _compare(given: argparse.Namespace) -> int:
+    tolerances = options.tolerance(given.tolerance), options.tolerance(given.memory_tolerance)
+    report = options.report_path(given.markdown) if given.markdown else None
+    named = [path for name in given.base for path in files_named(name)]
+    # A folder of runs may hold the new one too.
+    paths = [path for path in named if path.resolve() != given.new.resolve()]
+    if not paths:
+        raise UserError(f"{given.new} cannot be its own baseline")
+    base, new = Baseline(paths), read_measured(given.new)
+    strict, allow = given.fail_inconclusive, given.allow_mismatch
+    run = offline.compare(base, new, *tolerances, fail_inconclusive=strict, allow_mismatch=allow)
+    lines = [line.text for line in terminal.comparison(run, shutil.get_terminal_size().columns)]
+    lines += github.commands(run, Path.cwd(), os.environ)
+    print("\n".join(lines).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    markdown.publish(markdown.summary(run), report, "--markdown", os.environ)
+    return run.exit_code or 0
+
+
+def _devices(_: argparse.Namespace) -> int:
     usable = unusable = False
     for backend in inventory.accelerators(_plugin_backends()):
         try:
@@ -71,6 +118,8 @@ def _try_torch(backend: Backend, found: Inventory) -> str:
     """Asked in another process, as a run does."""
     template = Template(backend, found.visible, threads=1)
     try:
-        return ", ".join(f"{name} {version}" for name, version in template.warm_up().items())
+        return ", ".join(
+            f"{name} {version}" for name, version in template.warm_up(sys.path).items()
+        )
     finally:
         template.close()

@@ -10,16 +10,22 @@ import pytest
 
 from pytest_gpubench import cases, options, resume
 from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate.ghost import Ghost
 from pytest_gpubench.host import describe_host
-from pytest_gpubench.plan import Plan, identity_of, make_plan
+from pytest_gpubench.launch.executor import Executor
+from pytest_gpubench.launch.template import TemplateLost
+from pytest_gpubench.plan import Plan, make_plan
+from pytest_gpubench.report import pytest_benchmark
 from pytest_gpubench.report.terminal import header
 from pytest_gpubench.results.store import read_run
 from pytest_gpubench.runner import Runner
-from pytest_gpubench.session import refuse, resumed_run
+from pytest_gpubench.selection import selection_of
+from pytest_gpubench.session import refuse, resumed_run, settled_base
+from pytest_gpubench.target import identity_of, target_of
 
 
 class Collection:
-    """A plugin that is registered when the first benchmark is found."""
+    """A plugin that is registered when the first benchmark is found, or for a gate."""
 
     def __init__(self, config: pytest.Config, given: options.Options) -> None:
         self._config, self._options = config, given
@@ -31,7 +37,9 @@ class Collection:
             # Go on collecting: the selection may turn out to hold no benchmark.
             self._bad_machine = str(error)
             self._plan = make_plan(config, replace(given, device="cpu", gpus=None))
-        self._runner = Runner(config, self._plan)
+        self._executor = Executor(config, self._plan)
+        self._runner = Runner(config, self._executor)
+        self._collected: list[str] = []
         config.pluginmanager.register(self._runner, "gpubench-runner")
 
     def parametrize(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
@@ -41,8 +49,11 @@ class Collection:
             self._bad_markers.append(f"{metafunc.definition.nodeid}: {error}")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if (case := cases.case_of(item)) and (reason := self._plan.reason_to_skip(case)):
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for function, case in _cases([item]):
+            self._collected.append(identity_of(function, self._plan.sweep.size))
+            asked = "--benchmark-skip was given" if self._options.skip else None
+            if reason := asked or self._plan.reason_to_skip(case):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -52,8 +63,10 @@ class Collection:
         yield
         self._keep_precisions(items)
         try:
+            pytest_benchmark.keep_ours(self._config, [item for item, _ in _cases(items)])
             self._check(items)
-        except UserError as error:
+            items += self._open_gate(session, items)
+        except (UserError, TemplateLost) as error:
             items.clear()
             refuse(session, str(error))
 
@@ -90,7 +103,22 @@ class Collection:
         if not any(self._config.getoption(name) for name in ("collectonly", "setuponly")):
             options.check_junit_path(self._config)
             if any(item.get_closest_marker("skip") is None for item, _ in selected):
-                self._runner.start()
+                self._executor.start()
+
+    def _open_gate(self, session: pytest.Session, items: list[pytest.Item]) -> list[Ghost]:
+        """Note what was selected. Under a gate, gives a test for each case that is gone."""
+        runner, size = self._runner, self._plan.sweep.size
+        selected = [target_of(item, case, size) for item, case in _cases(items)]
+        left_out = sorted(set(self._collected) - {target.blank.id for target in selected})
+        runner.selection = selection_of(self._config, self._options.precision, left_out)
+        if (settled := settled_base(self._config)) is None:
+            return []
+        from pytest_gpubench.gate.base import judge_for
+
+        runner.judge = judge_for(settled, self._config, self._executor)
+        gone = runner.judge.prepare(selected, runner.selection)
+        runner.gate = runner.judge.describe()
+        return [Ghost.of(target, session) for target in gone]
 
 
 def _cases(items: list[pytest.Item]) -> list[tuple[pytest.Function, cases.Case]]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
 from _pytest.config import default_plugins
+from _pytest.config.findpaths import determine_setup
 from _pytest.junitxml import xml_key
+from _pytest.mark.expression import Expression
 from _pytest.runner import runtestprotocol
 
 
@@ -136,3 +139,15 @@ def discard_junit(config: pytest.Config) -> None:
 
 def builtin_plugins() -> list[str]:
     return [f"_pytest.{name}" for name in default_plugins]
+
+
+def matches(expression: str, has: Callable[[str], bool]) -> bool:
+    """Evaluate what follows `-k` or `-m`. A mark's arguments are taken to match."""
+    return not expression or Expression.compile(expression).evaluate(lambda name, /, **_: has(name))
+
+
+def ini_file_for(config: pytest.Config, paths: Sequence[str]) -> Path | None:
+    """The configuration file that pytest finds from these arguments."""
+    given: dict[str, Any] = dict.fromkeys(inspect.signature(determine_setup).parameters)
+    given |= {"args": paths, "invocation_dir": config.invocation_params.dir}
+    return determine_setup(**given)[1]

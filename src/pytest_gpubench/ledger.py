@@ -5,25 +5,32 @@ from __future__ import annotations
 from pathlib import Path
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
-from pytest_gpubench.errors import UserError
 from pytest_gpubench.host import describe_host
 from pytest_gpubench.options import Options
-from pytest_gpubench.results import store
-from pytest_gpubench.results.files import write_whole
-from pytest_gpubench.results.record import CaseResult, Entry, Run
+from pytest_gpubench.report import github, markdown, pytest_benchmark
+from pytest_gpubench.results import store, verdict
+from pytest_gpubench.results.files import write_report
+from pytest_gpubench.results.record import CaseResult, Entry, Run, Selection
 from pytest_gpubench.results.score import row_of
 from pytest_gpubench.results.weights import matches
 
 
 class Ledger:
     def __init__(
-        self, root: Path, options: Options, started_at: str, first: str, resumed: Path | None
+        self,
+        config: pytest.Config,
+        options: Options,
+        started_at: str,
+        first: str,
+        resumed: Path | None,
     ) -> None:
-        """`first` is any entry of the run, for its hardware and settings."""
-        entry = msgspec.json.decode(first, type=Entry)
+        """`first` is the first entry of any of the run's processes."""
+        entry, root = msgspec.json.decode(first, type=Entry), config.rootpath
         self._options = options
+        self._bridge = pytest_benchmark.bridge_for(config)
         self._head = Run(
             started_at=started_at,
             resumed_from=resumed.stem if resumed else None,
@@ -32,22 +39,32 @@ class Ledger:
             hardware=entry.hardware,
             host=describe_host(root, options.environ),
             cases=(),
+            selection=entry.selection or Selection(),
+            gate=entry.gate,
         )
-        earlier = store.read_run(resumed).cases if resumed else ()
+        stored = store.read_run(resumed).cases if resumed else ()
+        earlier = tuple(replace(c, comparison=None) for c in stored if c.reason != verdict.GONE)
         self._journal = store.Journal(store.folder_of(root), replace(self._head, cases=earlier))
         # By id: the place in the collection, and the result as JSON, which is far smaller.
         self._cases = {case.id: (-1, msgspec.json.encode(case)) for case in earlier}
 
-    def add(self, encoded: str) -> None:
+    def add(self, encoded: str, node_id: str) -> None:
         entry = msgspec.json.decode(encoded, type=Entry)
         self._cases[entry.case.id] = entry.position, msgspec.json.encode(entry.case)
         self._journal.add(entry.case)
+        if self._bridge:
+            self._bridge.add(entry, node_id)
+
+    def compared_nothing(self) -> bool:
+        return self._head.gate is None or verdict.compared_nothing(self._results(), self._head.gate)
 
     def failures(self) -> tuple[int, bool]:
-        """How many replicas failed unexpectedly, and whether the options tolerate that."""
+        """How many replicas failed unexpectedly, and whether the run may pass all the same."""
         cases = self._results()
         failed = sum(row_of(case).fail for case in cases if not case.expected_failure)
         total = sum(len(case.replicas) for case in cases)
+        if self._head.gate and verdict.gate_fails(cases, self._head.gate):
+            return failed, False
         return failed, 100 * failed <= self._options.max_failure_rate * total
 
     def run(self, exit_code: int, complete: bool) -> Run:
@@ -62,12 +79,13 @@ class Ledger:
         )
 
     def write_reports(self, run: Run) -> None:
-        if path := self._options.json:
-            try:
-                write_whole(path, msgspec.json.encode(run) + b"\n")
-            except OSError as error:
-                message = f"--gpubench-json: cannot write {path}: {error.strerror}"
-                raise UserError(message) from error
+        options = self._options
+        if path := options.json:
+            write_report(path, msgspec.json.encode(run) + b"\n", "--gpubench-json")
+        if options.markdown or github.is_running(options.environ):
+            markdown.publish(
+                markdown.summary(run), options.markdown, "--gpubench-markdown", options.environ
+            )
 
     def store(self, run: Run) -> Run:
         """Gives the run back, with a note if it could not be stored."""

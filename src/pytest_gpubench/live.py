@@ -32,6 +32,8 @@ class Live:
         self._since = time.monotonic()
         self._told: set[str] = set()
         self._showing = False
+        self.stage = ""
+        """Which of a gate's measurements this is."""
         self.echo: Callable[[str], None] | None = None
         if config.getoption("capture", "no") in ("no", "tee-sys"):
             self.echo = self._write
@@ -73,6 +75,7 @@ class Live:
             state = f"step {samples.steps}, about {rate} {self._unit}/s"
         else:
             state = "first step" if job.started_at else "setting up"
+        state = f"{self.stage}, {state}" if self.stage else state
         line = f"{self._ticket.case}: {state} ({elapsed_s:.0f} s)"
         self._showing = True
         self._write(_BELOW.format(line[: self._config.get_terminal_writer().fullwidth - 1]))

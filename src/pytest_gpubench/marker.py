@@ -14,7 +14,7 @@ from pytest_gpubench.options import SIZES
 from pytest_gpubench.precision import precision_name
 
 AXES = ("precision", "batch_size", "gpus")
-_ARGUMENTS = (*AXES, "unit", "weight", "requires", "timeout", "tolerance")
+_ARGUMENTS = (*AXES, "unit", "weight", "requires", "timeout", "tolerance", "memory_tolerance")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Marker:
     requires: tuple[str, ...]
     timeout_s: float | None
     tolerance: float | None
+    memory_tolerance: float | None
 
     def weight_of(self, parameters: Mapping[str, object]) -> float:
         """A weight function gets, by name, those of the case's parameters that it asks for."""
@@ -62,7 +63,11 @@ def read_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Marker:
     for module in requires:
         if not (isinstance(module, str) and all(map(str.isidentifier, module.split(".")))):
             raise UserError(f"requires: {module!r} is not a module's name, as in an import")
-    weight, timeout, tolerance = kwargs.get("weight", 1), *map(kwargs.get, ("timeout", "tolerance"))
+    weight = kwargs.get("weight", 1)
+    timeout, tolerance, memory_tolerance = (
+        None if kwargs.get(name) is None else _amount(name, kwargs[name])
+        for name in ("timeout", "tolerance", "memory_tolerance")
+    )
     if timeout == 0:
         raise UserError("timeout: 0 is not a number of seconds above 0")
     return Marker(
@@ -70,8 +75,9 @@ def read_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Marker:
         unit=unit.strip(),
         weight=weight if callable(weight) else _amount("weight", weight),
         requires=tuple(requires),
-        timeout_s=None if timeout is None else _amount("timeout", timeout),
-        tolerance=None if tolerance is None else _amount("tolerance", tolerance),
+        timeout_s=timeout,
+        tolerance=tolerance,
+        memory_tolerance=memory_tolerance,
     )
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +21,8 @@ from pytest_gpubench.results.weights import Weights, read_weights
 _T = TypeVar("_T")
 
 SIZES = ("full", "tiny")
+DEFAULT_TOLERANCE = 5.0
+LATEST = re.compile(r"latest(?::([1-9][0-9]{0,5}))?")
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,25 @@ class Options:
     weights: Weights = ()
     max_failure_rate: float = 0.0
     json: Path | None = None
+    markdown: Path | None = None
     resume: bool = False
+    compare: tuple[str, ...] = ()
+    """Each is `latest`, `latest:N`, or an absolute path or pattern."""
+    against: str | None = None
+    tolerance: float = DEFAULT_TOLERANCE
+    memory_tolerance: float = DEFAULT_TOLERANCE
+    budget: float | None = None
+    fail_inconclusive: bool = False
+    allow_mismatch: bool = False
+    smoke: bool = False
+    skip: bool = False
+    """These two are pytest-benchmark's --benchmark-disable and --benchmark-skip."""
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     """As the run was given it: importing a test file may change the real one."""
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.compare or self.against)
 
 
 def _count(text: str) -> int:
@@ -68,6 +88,19 @@ def _percent(text: str) -> float:
     return percent
 
 
+def tolerance(text: str) -> float:
+    percent = _number(text.removesuffix("%"))
+    if not 0 <= percent < math.inf:
+        raise UserError(f"{text!r} is not a percentage of 0 or more, such as 5 or 2.5")
+    return percent
+
+
+def _base(text: str) -> str:
+    if not text:
+        raise UserError("it is empty; give a git ref or a Python environment")
+    return text
+
+
 def _size(text: str) -> str:
     if text.lower() not in SIZES:
         raise UserError(f"{text!r} is not a size; choose full or tiny")
@@ -86,7 +119,7 @@ def _list_of(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
     return parse_list
 
 
-def _report_path(text: str) -> Path:
+def report_path(text: str) -> Path:
     path = Path(text)
     if os.path.isdir(path):  # noqa: PTH112  # Path.is_dir raises on an unreadable parent.
         raise UserError(f"cannot write {path}: it is a folder")
@@ -128,9 +161,28 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "timeout": ("S", _seconds, "seconds that one case may take (default: 1800)"),
     "weights": ("FILE", lambda text: read_weights(Path(text)), "TOML file of other weights"),
     "max_failure_rate": ("PCT", _percent, "percentage of failed replicas that passes (default: 0)"),
-    "json": ("PATH", _report_path, "write the run as JSON"),
+    "json": ("PATH", report_path, "write the run as JSON"),
+    "markdown": ("PATH", report_path, "write a short table, for a comment on a pull request"),
+    "against": (
+        "GIT_REF",
+        _base,
+        "fail the cases that are slower than in this commit, or in this other Python environment",
+    ),
+    "tolerance": ("PCT", tolerance, "slowdown that the gate accepts (default: 5)"),
+    "memory_tolerance": ("PCT", tolerance, "growth of peak memory that it accepts (default: 5)"),
+    "budget": (
+        "S",
+        _seconds,
+        "seconds that the gate may spend on a case's verdict (default: 600; 60 at the tiny size)",
+    ),
 }
-_PATHS = ("weights", "json")
+_ONLY_LOOKING = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "help")
+_PATHS = ("weights", "json", "markdown")
+SWITCHES = {
+    "resume": "continue the last run: keep the cases that passed, and run the others",
+    "fail_inconclusive": "fail the cases on which the gate is inconclusive",
+    "allow_mismatch": "accept a baseline of other hardware, size or number of replicas",
+}
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -138,19 +190,21 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, _, text) in _OPTIONS.items():
         group.addoption(_flag(name), dest=f"gpubench_{name}", metavar=metavar, help=text)
         parser.addini(f"gpubench_{name}", f"default for {_flag(name)}", default=None)
-    text = "continue the last run: keep the cases that passed, and run the others"
-    group.addoption("--gpubench-resume", action="store_true", help=text)
-    parser.addini("gpubench_resume", "default for --gpubench-resume", type="bool")
+    text = (
+        "fail the cases that are slower than in a stored run: a file, a folder, latest or "
+        "latest:N. Repeat it for a baseline of several runs"
+    )
+    group.addoption("--gpubench-compare", action="append", metavar="RUN", help=text)
+    parser.addini("gpubench_compare", "default for --gpubench-compare", default=None)
+    for name, text in SWITCHES.items():
+        group.addoption(_flag(name), action="store_true", help=text)
+        parser.addini(f"gpubench_{name}", f"default for {_flag(name)}", type="bool")
 
 
 def read_options(config: pytest.Config) -> Options:
     values = {}
     for name, (_, parse, _) in _OPTIONS.items():
-        source, folder = _flag(name), config.invocation_params.dir
-        value = config.getoption(f"gpubench_{name}")
-        if value is None:
-            source, folder = f"gpubench_{name}", config.rootpath
-            value = internals.ini_value(config, source)
+        value, source, folder = _given(config, name)
         if value is None:
             continue
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
@@ -161,11 +215,79 @@ def read_options(config: pytest.Config) -> Options:
         except UserError as error:
             label = "--gpus" if source == "--gpubench-gpus" else source
             raise UserError(f"{label}: {error}") from None
-    try:
-        resume = config.getoption("gpubench_resume") or config.getini("gpubench_resume")
-    except (TypeError, ValueError) as error:
-        raise UserError(f"gpubench_resume: {error}; write true or false") from None
-    return Options(**values, resume=resume, environ=dict(os.environ))
+    for name in SWITCHES:
+        try:
+            values[name] = config.getoption(f"gpubench_{name}") or config.getini(f"gpubench_{name}")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"gpubench_{name}: {error}; write true or false") from None
+
+    def is_on(name: str) -> bool:
+        return bool(config.getoption(f"benchmark_{name}", False))
+
+    options = Options(
+        **values,
+        compare=tuple(_runs(*_given(config, "compare"))),
+        smoke=is_on("disable") and not is_on("enable"),
+        skip=is_on("skip") and not is_on("only"),
+        environ=dict(os.environ),
+    )
+    _check_ini_file(config)
+    return _with_one_gate(options, config)
+
+
+def _given(config: pytest.Config, name: str) -> tuple[Any, str, Path]:
+    """The value, what it was called, and the folder that a path in it starts from."""
+    if (value := config.getoption(f"gpubench_{name}")) is not None:
+        return value, _flag(name), config.invocation_params.dir
+    return internals.ini_value(config, f"gpubench_{name}"), f"gpubench_{name}", config.rootpath
+
+
+def _runs(value: Any, source: str, folder: Path) -> Iterator[str]:
+    for text in map(str, value if isinstance(value, list) else [] if value is None else [value]):
+        names = [text] if os.path.isfile(folder / text) else re.split("[,\n]", text)  # noqa: PTH113
+        if not (names := [name.strip() for name in names if name.strip()]):
+            raise UserError(f"{source}: it is empty; give a stored run, or latest")
+        for name in names:
+            yield name if LATEST.fullmatch(name) else str(folder / os.path.expanduser(name))  # noqa: PTH111
+
+
+def _with_one_gate(options: Options, config: pytest.Config) -> Options:
+    """The command line's gate replaces the ini file's. A run that measures nothing has none."""
+    typed = {name for name in ("compare", "against") if config.getoption(f"gpubench_{name}")}
+    if any(config.getoption(name, False) for name in _ONLY_LOOKING):
+        return replace(options, compare=(), against=None)
+    if typed == {"compare"}:
+        options = replace(options, against=None)
+    elif typed == {"against"}:
+        options = replace(options, compare=())
+    elif options.compare and options.against:
+        raise UserError("give --gpubench-compare or --gpubench-against, and not both")
+    clashes = {
+        "--gpubench-resume": options.resume,
+        "--benchmark-disable": options.smoke,
+        "--benchmark-skip": options.skip,
+    }
+    if options.gated and (flag := next(filter(clashes.get, clashes), None)):
+        raise UserError(f"the gate measures every case afresh, so it cannot go with {flag}")
+    return options
+
+
+def _check_ini_file(config: pytest.Config) -> None:
+    """pytest finds its ini file before it knows our options, taking their values for tests."""
+    args = list(map(str, config.invocation_params.args))
+    paths = [
+        (flag, value)
+        for flag, value in pairwise(args)
+        if flag in map(_flag, (*_PATHS, "compare", "against")) and os.path.lexists(value)
+    ]
+    if paths and not config.getoption("inifilename"):
+        meant = internals.ini_file_for(config, config.getoption("file_or_dir"))
+        if meant and meant != config.inipath:
+            flag, value = paths[0]
+            raise UserError(
+                f"write {flag}={value}, with the equals sign: pytest took that path for a test's, "
+                f"and so did not read {meant}"
+            )
 
 
 def check_junit_path(config: pytest.Config) -> None:
@@ -173,7 +295,7 @@ def check_junit_path(config: pytest.Config) -> None:
     if text := config.getoption("xmlpath", None):
         text = os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111
         try:
-            _report_path(str(config.invocation_params.dir / text))
+            report_path(str(config.invocation_params.dir / text))
         except UserError as error:
             raise UserError(f"--junitxml: {error}") from None
 

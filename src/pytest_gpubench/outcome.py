@@ -28,7 +28,7 @@ def act_out(item: pytest.Function, conclusion: Conclusion) -> None:
         pytest.fail(conclusion.message, pytrace=False)
 
 
-def amend(report: pytest.TestReport, item: pytest.Function, conclusion: Conclusion) -> None:
+def amend(report: pytest.TestReport, item: pytest.Item, conclusion: Conclusion) -> None:
     if conclusion.unexpected:
         # The rank has weighed the xfail marks against the real exception.
         report.outcome = "failed"
@@ -37,6 +37,12 @@ def amend(report: pytest.TestReport, item: pytest.Function, conclusion: Conclusi
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, report.longrepr[2])
     elif conclusion.details and (add := getattr(report.longrepr, "addsection", None)):
         add("In the rank", conclusion.details)
+
+
+def fail(report: pytest.TestReport, message: str) -> None:
+    """With no traceback, and whatever the test's marks expect."""
+    report.outcome, report.longrepr = "failed", message
+    vars(report).pop("wasxfail", None)
 
 
 def result_of(

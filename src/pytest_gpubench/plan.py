@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_gpubench import foreign_options, requirements
 from pytest_gpubench.cases import Case, Sweep
@@ -15,6 +16,7 @@ from pytest_gpubench.options import Options
 from pytest_gpubench.precision import PRECISIONS
 from pytest_gpubench.results.record import CaseResult, Hardware, Settings
 from pytest_gpubench.results.weights import weight_for
+from pytest_gpubench.target import Target
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Plan:
             batch_sizes=self.options.batch_size,
             weights=self.options.weights,
             options=self.other_options,
+            smoke=self.options.smoke,
         )
 
     @cached_property
@@ -52,46 +55,37 @@ class Plan:
     def cores(self) -> dict[str, list[int]]:
         return placement.nearby_cores(self.hardware.devices, max(self.threads, self.core_share))
 
-    def replicas_of(self, case: Case) -> int:
-        fitting = len(self.hardware.devices) // case.gpus
+    def replicas_of(self, gpus: int) -> int:
+        fitting = len(self.hardware.devices) // gpus
         return min(fitting, self.replicas or fitting)
 
-    def uses_tf32(self, case: Case) -> bool:
-        return PRECISIONS[case.precision].tf32 and all(d.tf32 for d in self.hardware.devices)
+    def uses_tf32(self, precision: str) -> bool:
+        return PRECISIONS[precision].tf32 and all(d.tf32 for d in self.hardware.devices)
 
     def reason_to_skip(self, case: Case) -> str | None:
-        devices, precision = self.hardware.devices, PRECISIONS[case.precision]
-        if case.gpus > len(devices):
-            return f"needs {case.gpus} devices, and the run has {len(devices)}"
-        if case.gpus > 1 and any(device.uuid.startswith("MIG-") for device in devices):
+        missing = filter(requirements.is_missing, case.marker.requires)
+        advice = next(map(requirements.advice, missing), None)
+        return self.lack_of_hardware(case.gpus, case.precision) or advice
+
+    def lack_of_hardware(self, gpus: int, precision: str) -> str | None:
+        devices, needs = self.hardware.devices, PRECISIONS[precision]
+        if gpus > len(devices):
+            return f"needs {gpus} devices, and the run has {len(devices)}"
+        if gpus > 1 and any(device.uuid.startswith("MIG-") for device in devices):
             return "MIG instances cannot work together in one job"
         for device in devices:
             name = "a CPU" if self.backend.name == "cpu" else device.name
-            if precision.needs_tf32 and not device.tf32:
+            if needs.needs_tf32 and not device.tf32:
                 return f"{name} has no TF32"
-            if precision.needs_bf16 and not device.bf16:
+            if needs.needs_bf16 and not device.bf16:
                 return f"{name} has no bf16"
-        missing = filter(requirements.is_missing, case.marker.requires)
-        return next(map(requirements.advice, missing), None)
+        return None
 
-    def blank_result(
-        self, item: pytest.Function, case: Case, sources: dict[str, str]
-    ) -> CaseResult:
-        from_file = weight_for(self.options.weights, name_of(item))
-        return CaseResult(
-            id=identity_of(item, self.sweep.size),
-            name=name_of(item),
-            precision=case.precision,
-            batch_size=case.batch_size,
-            gpus=case.gpus,
-            variant=case.variant,
-            unit=case.marker.unit,
-            weight=case.weight if from_file is None else from_file * case.share,
-            tolerance=case.marker.tolerance,
-            tf32=self.uses_tf32(case),
-            outcome="skipped",
-            sources=sources,
-        )
+    def blank_result(self, target: Target) -> CaseResult:
+        blank = target.blank
+        from_file = weight_for(self.options.weights, blank.name)
+        weight = blank.weight if from_file is None else from_file * target.share
+        return replace(blank, weight=weight, tf32=self.uses_tf32(blank.precision))
 
 
 def make_plan(config: pytest.Config, options: Options) -> Plan:
@@ -104,22 +98,8 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         batch_sizes=options.batch_size,
     )
     if options.replicas is None:
-        replicas = 1 if hasattr(config, "workerinput") else None
+        distributed = hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")
+        replicas = 1 if distributed else None
     else:
         replicas = options.replicas if isinstance(options.replicas, int) else None
     return Plan(options, backend, hardware, sweep, replicas, foreign_options.fingerprint(config))
-
-
-def name_of(item: pytest.Function) -> str:
-    """What the reports call a case: `resnet50[fp16-bs128-4gpu]`."""
-    return ".".join([*class_names(item), item.name.removeprefix("test_")])
-
-
-def identity_of(item: pytest.Function, size: str) -> str:
-    """Unlike the node id, the same from any folder, and from a checkout as from the wheel."""
-    module = item.module.__name__.removeprefix("pytest_gpubench.")
-    return f"{'::'.join([module, *class_names(item), item.name])}@{size}"
-
-
-def class_names(item: pytest.Item) -> list[str]:
-    return [node.name for node in item.listchain() if isinstance(node, pytest.Class)]

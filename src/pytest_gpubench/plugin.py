@@ -15,9 +15,10 @@ from pytest_gpubench.session import Session, refuse
 if TYPE_CHECKING:
     from pytest_gpubench.collection import Collection
     from pytest_gpubench.launch.rank_session import RankSession
+    from pytest_gpubench.launch.survey import SurveySession
     from pytest_gpubench.measure.fixture import GpuBench
 
-RANK: pytest.StashKey[RankSession] = pytest.StashKey()
+RANK: pytest.StashKey[RankSession | SurveySession] = pytest.StashKey()
 """Present only in a rank."""
 _OPTIONS = pytest.StashKey[Options]()
 _COLLECTION: pytest.StashKey[Collection] = pytest.StashKey()
@@ -43,8 +44,9 @@ def pytest_load_initial_conftests(
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "gpubench(precision, batch_size, gpus, unit, weight, requires, timeout, tolerance): "
-        "run this test as a benchmark, once for each precision, batch size and GPU count",
+        "gpubench(precision, batch_size, gpus, unit, weight, requires, timeout, tolerance, "
+        "memory_tolerance): run this test as a benchmark, once for each precision, batch size "
+        "and GPU count",
     )
     if RANK in config.stash:
         return
@@ -54,6 +56,17 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Session(config, options), "gpubench-session")
     except UserError as error:
         raise pytest.UsageError(str(error)) from None
+    if config.getoption("benchmark_only", False):
+        from pytest_gpubench.report import pytest_benchmark
+
+        pytest_benchmark.allow_only_under_xdist(config)
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    # A gate has to miss the baseline's cases also where none is left.
+    config = collector.config
+    if RANK not in config.stash and config.stash[_OPTIONS].gated:
+        _collection(config)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -87,9 +100,10 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
 @pytest.fixture
 def gpubench(request: pytest.FixtureRequest) -> GpuBench:
     """This rank's device and precision, and the timed loop."""
-    if RANK not in request.config.stash:
+    fixture: GpuBench | None = getattr(request.config.stash.get(RANK, None), "fixture", None)
+    if fixture is None:
         pytest.fail("gpubench must be an argument of a plain pytest function", pytrace=False)
-    return request.config.stash[RANK].fixture
+    return fixture
 
 
 def _collection(config: pytest.Config) -> Collection:

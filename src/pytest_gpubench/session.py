@@ -40,6 +40,11 @@ def resumed_run(config: pytest.Config) -> Path | None:
     return Path(path) if path else None
 
 
+def settled_base(config: pytest.Config) -> str | None:
+    """What the gate compares with, if there is a gate."""
+    return _shared(config).get("gpubench_base")
+
+
 def refuse(session: pytest.Session, message: str) -> None:
     """End the run with one line. A worker cannot raise: xdist would call that a crash."""
     output = getattr(session.config, "workeroutput", None)
@@ -73,13 +78,24 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        if self._options.gated:
+            from pytest_gpubench.gate.base import settle
+
+            try:
+                _shared(self._config)["gpubench_base"] = settle(self._config, self._options)
+            except UserError as error:
+                raise pytest.UsageError(str(error)) from None
+            _interrupt_on_sigterm(self._config)
+        self._start_early()
+
+    def _start_early(self) -> None:
         """If the options show that cases are meant, import torch while xdist starts workers."""
         config = self._config
         meant = config.getoption("gpubench_gpus") or config.getoption("gpubench_device")
         if meant and config.pluginmanager.has_plugin("dsession"):
+            from pytest_gpubench.launch.executor import new_template
             from pytest_gpubench.plan import make_plan
             from pytest_gpubench.report.terminal import header
-            from pytest_gpubench.runner import new_template
 
             # The workers meet the same error, and report it if it matters.
             with suppress(UserError, OSError):
@@ -100,6 +116,16 @@ class Session:
         if refusal and refusal not in self._errors:
             self._errors.append(refusal)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        compared = self._ledger and not self._ledger.compared_nothing()
+        if self._options.gated and not (compared or self._errors):
+            from pytest_gpubench.report.comparisons import NOTHING
+
+            _report_failure(session, "gpubench::gate", NOTHING)
+        return result
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Removed, since the terminal reporter keeps every report until the end.
         entry = vars(report).pop("gpubench", None)
@@ -109,7 +135,7 @@ class Session:
             return
         lost = self._if_lost.pop(report.nodeid, None)
         if entry := entry or (report.failed and lost):
-            self._open(entry).add(entry)
+            self._open(entry).add(entry, report.nodeid)
             self._failed_cases += report.failed
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -128,14 +154,19 @@ class Session:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
             if self._ledger:
                 self._conclude(session, self._ledger)
+            elif self._options.gated:
+                self._report_no_case()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
+            from pytest_gpubench.report.github import commands
             from pytest_gpubench.report.terminal import summary
 
             terminalreporter.section("gpubench")
             for line in summary(self._run, self._config.get_terminal_writer().fullwidth):
                 terminalreporter.line(line.text, **dict.fromkeys(line.style, True))
+            for command in commands(self._run, self._config.rootpath, self._options.environ):
+                terminalreporter.line(command)
         for error in self._errors:
             terminalreporter.line(f"ERROR: {error}", red=True)
 
@@ -145,7 +176,7 @@ class Session:
 
             config = self._config
             resumed = resumed_run(config)
-            self._ledger = Ledger(config.rootpath, self._options, self._started_at, entry, resumed)
+            self._ledger = Ledger(config, self._options, self._started_at, entry, resumed)
             _interrupt_on_sigterm(config)
         return self._ledger
 
@@ -169,6 +200,29 @@ class Session:
             session.exitstatus = session.exitstatus or codes.USAGE_ERROR
             run = ledger.run(session.exitstatus, complete)
         self._run = ledger.store(run)
+
+    def _report_no_case(self) -> None:
+        """An earlier run's table must not be left to be posted as this one's."""
+        from pytest_gpubench.report.markdown import NO_CASE, publish
+
+        try:
+            publish(NO_CASE, self._options.markdown, "--gpubench-markdown", self._options.environ)
+        except UserError as error:
+            self._errors.append(str(error))
+
+
+def _report_failure(session: pytest.Session, node_id: str, message: str) -> None:
+    """A failed test that nobody collected, so that JUnit shows it too."""
+    hook, location = session.config.hook, (node_id.partition("::")[0], None, node_id)
+    session.testscollected += 1
+    hook.pytest_runtest_logstart(nodeid=node_id, location=location)
+    for report in (
+        pytest.TestReport(node_id, location, {}, "passed", None, "setup"),
+        pytest.TestReport(node_id, location, {}, "failed", message, "call"),
+        pytest.TestReport(node_id, location, {}, "passed", None, "teardown"),
+    ):
+        hook.pytest_runtest_logreport(report=report)
+    hook.pytest_runtest_logfinish(nodeid=node_id, location=location)
 
 
 def _interrupt_on_sigterm(config: pytest.Config) -> None:

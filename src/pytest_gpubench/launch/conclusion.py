@@ -12,8 +12,9 @@ from pytest_gpubench.launch import diagnosis, stacks
 from pytest_gpubench.launch.diagnosis import Diagnosis
 from pytest_gpubench.launch.job import Job, Rank
 from pytest_gpubench.launch.messages import Caught
-from pytest_gpubench.results.record import Failure, Outcome, Replica
+from pytest_gpubench.results.record import CaseResult, Failure, Measurement, Outcome, Replica
 from pytest_gpubench.results.secrets import redact
+from pytest_gpubench.results.verdict import measurement_of
 
 _MOST_LOSSES = 256
 _LONGEST_DETAIL = 2_000
@@ -43,6 +44,10 @@ class Conclusion:
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
     sources: set[str] = field(default_factory=set)
+    modules: dict[str, str] = field(default_factory=dict)
+
+    def measurement(self, blank: CaseResult) -> Measurement | None:
+        return measurement_of(replace(blank, outcome=self.outcome, replicas=tuple(self.replicas)))
 
 
 def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
@@ -51,6 +56,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
     summaries = [rank.finished for rank in ranks if rank.finished]
     conclusion.notes = list(dict.fromkeys(note for said in summaries for note in said.notes))
     conclusion.sources = {file for said in summaries for file in said.sources}
+    conclusion.modules = {name: file for said in summaries for name, file in said.modules.items()}
     if first := ranks[0].finished:
         conclusion.properties = [(name, redact(value)) for name, value in first.properties]
     for caught in (caught for said in summaries for caught in said.warnings):
@@ -86,7 +92,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
     """The job's record, and the rank that failed first."""
     faults = [(r, found) for r in job.ranks if (found := _diagnose(r, circumstances))]
     rate = None if faults else job.pacer.rate()
-    if not faults and rate is None:
+    if not faults and rate is None and not job.pacer.once:
         advice = "gpubench.count must add up to more than 0."
         empty = Diagnosis("error", "Unmeasured", "failed", "it measured nothing", advice)
         faults = [(job.ranks[0], empty)]

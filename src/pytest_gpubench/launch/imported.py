@@ -33,5 +33,28 @@ def own_files(modules: Iterable[object], project: Iterable[Path], path: Iterable
     ]
 
 
+def is_installed(file: str) -> bool:
+    return bool(_INSTALLED.search(file))
+
+
+def files_by_module() -> dict[str, str]:
+    """Of an installed package, only its outermost module. A shared library is its own name."""
+    files = {
+        name: file
+        for name, module in list(sys.modules.items())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+    }
+    mapped = re.findall(
+        r" (/.*\.so[.\d]*)$", os.fsdecode(Path("/proc/self/maps").read_bytes()), re.M
+    )
+    files |= {file: file for file in mapped if not is_installed(file)}
+    return {
+        name: file
+        for name, file in files.items()
+        if file[:1] == os.sep and f"{name}{file}".isprintable()
+        if not (is_installed(file) and is_installed(files.get(name.rpartition(".")[0], "")))
+    }
+
+
 def since(known: set[str]) -> list[object]:
     return [module for name, module in list(sys.modules.items()) if name not in known]

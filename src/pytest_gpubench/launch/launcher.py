@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,44 +14,48 @@ from pathlib import Path
 import pytest
 
 from pytest_gpubench import cgroup, internals
-from pytest_gpubench.cases import Case
 from pytest_gpubench.devices.backend import path_of
 from pytest_gpubench.devices.telemetry import Monitor
 from pytest_gpubench.launch import coverage
 from pytest_gpubench.launch.conclusion import Circumstances, Conclusion, conclude
 from pytest_gpubench.launch.job import Job, Rank
-from pytest_gpubench.launch.messages import Assignment
+from pytest_gpubench.launch.messages import Assignment, Origin
 from pytest_gpubench.launch.output import Output
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.launch.supervisor import Supervisor
 from pytest_gpubench.launch.template import Template
 from pytest_gpubench.live import Live
-from pytest_gpubench.plan import Plan, class_names, name_of
+from pytest_gpubench.plan import Plan
 from pytest_gpubench.results.record import Device
-from pytest_gpubench.results.stopping import LIMITS
+from pytest_gpubench.results.stopping import Limits
+from pytest_gpubench.target import Target
 
 
 class Launcher:
     """For one run of one case."""
 
-    def __init__(self, item: pytest.Function, case: Case, plan: Plan, template: Template) -> None:
-        self._item, self._case, self._plan, self._template = item, case, plan, template
+    def __init__(
+        self, config: pytest.Config, plan: Plan, template: Template, target: Target, origin: Origin
+    ) -> None:
+        self._plan, self._template, self._target, self._origin = plan, template, target, origin
         self._scratch = Path(tempfile.mkdtemp(dir=template.scratch))
-        self._temp = internals.make_temp_folder(item.config, "gpubench") or self._scratch
-        self._coverage = coverage.settings_for_ranks(item.config)
+        self._temp = internals.make_temp_folder(config, "gpubench") or self._scratch
+        # Coverage would slow down one side of a gate and not the other.
+        self._coverage = None if plan.options.gated else coverage.settings_for_ranks(config)
 
-    def run(self, devices: Sequence[Device], timeout_s: float, live: Live) -> Conclusion:
+    def run(self, devices: Sequence[Device], limits: Limits, live: Live) -> Conclusion:
         """When this returns or raises, no process of the case is left."""
+        timeout_s = self._target.timeout_s or self._plan.options.timeout
         started, kills_before = time.monotonic(), cgroup.oom_kills()
         with Monitor(self._plan.backend, devices, self._template.keeper_pid) as monitor:
             supervisor = Supervisor(self._template, on_start=monitor.hurry, on_tick=live.running)
             try:
-                self._start(devices, supervisor, live)
+                self._start(devices, limits, supervisor, live)
                 supervisor.run(timeout_s)
             finally:
                 supervisor.close()
         killed = cgroup.oom_kills() != kills_before
-        circumstances = Circumstances(name_of(self._item), timeout_s, killed, monitor.traces)
+        circumstances = Circumstances(self._target.blank.name, timeout_s, killed, monitor.traces)
         conclusion = conclude(supervisor.jobs, circumstances)
         conclusion.duration_s = time.monotonic() - started
         if self._coverage:
@@ -60,29 +63,31 @@ class Launcher:
         shutil.rmtree(self._scratch, ignore_errors=True)
         return conclusion
 
-    def _start(self, devices: Sequence[Device], supervisor: Supervisor, live: Live) -> None:
-        size, plan = self._case.gpus, self._plan
+    def _start(
+        self, devices: Sequence[Device], limits: Limits, supervisor: Supervisor, live: Live
+    ) -> None:
+        size, options, origin = self._target.blank.gpus, self._plan.options, self._origin
         groups = [devices[at : at + size] for at in range(0, len(devices), size)]
         for replica, (group, port) in enumerate(zip(groups, _free_ports(len(groups)), strict=True)):
-            job = Job([], Pacer(size, LIMITS[plan.sweep.size], plan.options.steps))
+            job = Job([], Pacer(size, limits, options.steps, once=options.smoke))
             for rank, device in enumerate(group):
                 assignment = self._assignment(replica, rank, device)
-                process = self._template.spawn(group, _variables(assignment, port))
+                variables = {**origin.variables, **_variables(assignment, port)}
+                process = self._template.spawn(group, variables, origin.folder)
                 label = f"replica {replica} rank {rank}" if len(groups) > 1 else f"rank {rank}"
                 output = Output(label, live.echo if replica == rank == 0 else None)
                 supervisor.adopt(job, Rank(assignment, process, output))
 
     def _assignment(self, replica: int, rank: int, device: Device) -> Assignment:
-        item, case, plan = self._item, self._case, self._plan
+        target, case, plan = self._target, self._target.blank, self._plan
         return Assignment(
-            args=[str(arg) for arg in item.config.invocation_params.args],
-            sys_path=[str(entry) for entry in sys.path],
-            file=str(item.path),
-            node_names=[*class_names(item), item.name],
+            origin=self._origin,
+            file=target.file,
+            node_names=list(target.node_names),
             sweep=plan.sweep,
-            requires=list(case.marker.requires),
+            requires=list(target.requires),
             precision=case.precision,
-            tf32=plan.uses_tf32(case),
+            tf32=plan.uses_tf32(case.precision),
             batch_size=case.batch_size,
             backend=path_of(plan.backend),
             device=device,

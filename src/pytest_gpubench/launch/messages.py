@@ -8,13 +8,28 @@ from msgspec import Struct
 
 from pytest_gpubench.cases import Sweep
 from pytest_gpubench.results.record import Device
+from pytest_gpubench.target import Target
 
 
-class Assignment(Struct, tag=True, kw_only=True):
-    """A rank's first message: the case to run, and how the parent's pytest was started."""
+class Origin(Struct, frozen=True, kw_only=True):
+    """How a rank's pytest is started, and so whose code it runs."""
 
     args: list[str]
     sys_path: list[str]
+    folder: str
+    variables: dict[str, str] = {}
+    python: str | None = None
+    """None for the run's own interpreter."""
+    redirect: tuple[str, str] | None = None
+    """An import that would come from the first folder is taken from the second."""
+    is_base: bool = False
+    """Whether this is the side that a gate compares with."""
+
+
+class Assignment(Struct, tag=True, kw_only=True):
+    """A rank's first message: the case to run."""
+
+    origin: Origin
     file: str
     node_names: list[str]
     """The test's classes, then its name with its id."""
@@ -44,6 +59,15 @@ class Probe(Struct, tag=True):
     sys_path: list[str]
 
 
+class Survey(Struct, tag=True, kw_only=True):
+    """In place of an assignment: collect these paths, and report the cases in them."""
+
+    origin: Origin
+    paths: list[str]
+    sweep: Sweep
+    base_temp: str
+
+
 class Order(Struct, tag=True):
     """Go on until `until` steps are done, ending a sample at each multiple of `stride`.
 
@@ -57,6 +81,13 @@ class Order(Struct, tag=True):
 class Probed(Struct, tag=True):
     libraries: dict[str, str] = {}
     problem: str | None = None
+
+
+class Surveyed(Struct, tag=True, kw_only=True):
+    targets: list[Target] = []
+    errors: dict[str, str] = {}
+    """Why a file or folder could not be collected, by its node id."""
+    modules: dict[str, str] = {}
 
 
 class Ready(Struct, tag=True):
@@ -128,7 +159,9 @@ class Finished(Struct, tag=True, kw_only=True):
     warnings: list[Caught] = []
     sources: list[str] = []
     """The project's own files that the rank imported."""
+    modules: dict[str, str] = {}
+    """In a base's rank, the file of each module."""
 
 
-ToRank = Assignment | Probe | Order
-FromRank = Probed | Ready | Progress | Verdict | Finished
+ToRank = Assignment | Probe | Survey | Order
+FromRank = Probed | Surveyed | Ready | Progress | Verdict | Finished

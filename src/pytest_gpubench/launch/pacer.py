@@ -55,7 +55,11 @@ class Pacer:
     the samples are fixed and further orders only keep the load on.
     """
 
-    def __init__(self, ranks: int, limits: stopping.Limits, exact_steps: int | None) -> None:
+    def __init__(
+        self, ranks: int, limits: stopping.Limits, exact_steps: int | None, once: bool = False
+    ) -> None:
+        self.once = once
+        """One step and no rate, as a smoke test."""
         self._series = [_Series() for _ in range(ranks)]
         self._limits = limits
         self._exact_steps = exact_steps
@@ -90,6 +94,9 @@ class Pacer:
         if self.finished:
             return
         samples = self.samples()
+        if self.once:
+            self._final = samples if samples.steps else None
+            return
         if samples.seconds:
             recent = samples.seconds[-max(len(samples.seconds) // 4, 1) :]
             self._step_s = max(fmean(recent) / samples.steps_per_sample, 1e-9)
@@ -108,6 +115,9 @@ class Pacer:
             self._final = samples
 
     def next_order(self) -> Order:
+        if self.once:
+            self._order = Order(until=1, stride=1)
+            return self._order
         done = self._order.until
         if self.finished or done >= (self._last_step or math.inf):
             order_s = _UNMEASURED_ORDER_S
@@ -147,6 +157,8 @@ class Pacer:
         )
 
     def rate(self) -> Rate | None:
+        if self.once:
+            return None
         return stopping.rate_of(self.samples(), self._limits, self._warmup_steps)
 
     def starved(self, rate: Rate) -> float | None:

@@ -17,15 +17,18 @@ import torch.distributed
 
 from pytest_gpubench.devices import backend
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.launch import coverage, rank_session, stacks
+from pytest_gpubench.launch import coverage, rank_session, stacks, survey
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import (
     Assignment,
     Finished,
+    Origin,
     Probe,
     Probed,
+    Survey,
     ToRank,
 )
+from pytest_gpubench.launch.redirect import Redirect
 
 
 def main(link: int) -> NoReturn:
@@ -35,12 +38,22 @@ def main(link: int) -> NoReturn:
     os.register_at_fork(after_in_child=channel.socket.close)
     with suppress(ChannelClosed):
         request = channel.receive()
-        sys.path[:] = request.sys_path
         if isinstance(request, Probe):
+            sys.path[:] = request.sys_path
             channel.send(_probe(request))
+        elif isinstance(request, Survey):
+            _enter(request.origin)
+            survey.run(request, channel)
         else:
+            _enter(request.origin)
             _run(request, channel)
     os._exit(0)
+
+
+def _enter(origin: Origin) -> None:
+    sys.path[:] = origin.sys_path
+    if origin.redirect:
+        sys.meta_path.insert(0, Redirect(*origin.redirect))
 
 
 def _probe(request: Probe) -> Probed:

@@ -13,7 +13,7 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import pytest
 
 from pytest_gpubench import internals
 from pytest_gpubench.foreign_options import is_about_the_run
-from pytest_gpubench.launch.messages import Assignment
+from pytest_gpubench.launch.messages import Origin
 
 # pytest's own options that change what a test does, or how its failure reads.
 _INHERITED = {
@@ -39,15 +39,15 @@ for _module in internals.builtin_plugins():
     importlib.import_module(_module)
 
 
-def command_line(assignment: Assignment) -> list[str]:
-    args = assignment.args
+def command_line(origin: Origin) -> list[str]:
+    args = origin.args
     end = args.index("--") if "--" in args else len(args)
     return [*args[:end], "-W", _QUIET, *args[end:]]
 
 
-class RankConfig:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+class QuietConfig:
+    def __init__(self, base_temp: str, also_kept: Collection[str] = ()) -> None:
+        self._base_temp, self._kept = base_temp, {*_INHERITED, *also_kept}
         self._stdout = sys.stdout
         self._defaults: dict[str, Any] = {}
         self._withheld: dict[str, Any] = {}
@@ -58,7 +58,7 @@ class RankConfig:
     ) -> Generator[None, None, None]:
         # No conftest has added an option yet.
         options = filter(is_about_the_run, internals.options(early_config))
-        self._defaults = {o.name: o.default for o in options if o.name not in _INHERITED}
+        self._defaults = {o.name: o.default for o in options if o.name not in self._kept}
         early = early_config.known_args_namespace
         # Here --pyargs only decides which conftests are allowed. The rank's own argument is a path.
         pyargs = early.pyargs
@@ -78,15 +78,7 @@ class RankConfig:
             name: given[name] for name in self._defaults.keys() & given.keys() - builtin
         }
         self._reset(config.option)
-        # pytest takes a bracket in an argument for the start of a test's parameters.
-        file, start = Path(self._assignment.file), config.invocation_params.dir
-        paths = (os.path.relpath(path, start) for path in (file, *file.parents))
-        config.args = [next(path for path in paths if "[" not in path and "::" not in path)]
         return config
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_ignore_collect(self, collection_path: Path) -> bool:
-        return not Path(self._assignment.file).is_relative_to(collection_path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -96,9 +88,29 @@ class RankConfig:
     def _reset(self, namespace: argparse.Namespace) -> None:
         vars(namespace).update(
             self._defaults,
-            basetemp=self._assignment.base_temp,
+            basetemp=self._base_temp,
             capture="no",
             log_file=os.devnull,
             no_header=True,
             no_summary=True,
         )
+
+
+class OneFile:
+    """Collects this file and no other."""
+
+    def __init__(self, file: str) -> None:
+        self._file = Path(file)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
+        config = yield
+        # pytest takes a bracket in an argument for the start of a test's parameters.
+        start = config.invocation_params.dir
+        paths = (os.path.relpath(path, start) for path in (self._file, *self._file.parents))
+        config.args = [next(path for path in paths if "[" not in path and "::" not in path)]
+        return config
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        return not self._file.is_relative_to(collection_path)

@@ -21,7 +21,7 @@ from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.launch import imported
 from pytest_gpubench.launch.channel import Channel
 from pytest_gpubench.launch.messages import Assignment, Caught, Finished, Raised, Verdict
-from pytest_gpubench.launch.rank_config import RankConfig, command_line
+from pytest_gpubench.launch.rank_config import OneFile, QuietConfig, command_line
 from pytest_gpubench.measure.fixture import GpuBench
 from pytest_gpubench.measure.loop import Loop, Unmeasured
 from pytest_gpubench.measure.tf32 import Tf32Guard
@@ -51,7 +51,8 @@ def run(
     data, is for the pytest process to do once.
     """
     session = RankSession(assignment, runtime, channel, stacks, leave)
-    code = pytest.main(command_line(assignment), plugins=[RankConfig(assignment), session])
+    plugins = [QuietConfig(assignment.base_temp), OneFile(assignment.file), session]
+    code = pytest.main(command_line(assignment.origin), plugins=plugins)
     raise RuntimeError(f"pytest ended with {code!r} before the case did")
 
 
@@ -94,13 +95,15 @@ class RankSession:
         conftests = [p for name, p in config.pluginmanager.list_name_plugin() if name[-3:] == ".py"]
         project = (config.rootpath, Path(self._assignment.file).parent)
         modules = [*imported.since(self._preloaded), *conftests]
+        origin = self._assignment.origin
         return Finished(
             peak_bytes=self._runtime.peak_bytes(),
             metrics=self._loop.readable(self._usage.metrics),
             notes=[*self._tf32.notes, *self._usage.notes(self._assignment.precision)],
             properties=self._properties,
             warnings=self._warnings,
-            sources=imported.own_files(modules, project, self._assignment.sys_path),
+            sources=imported.own_files(modules, project, origin.sys_path),
+            modules=imported.files_by_module() if origin.is_base else {},
         )
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import errno
 import importlib.util
 import os
+import selectors
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from msgspec import Struct
 
@@ -31,6 +33,7 @@ from pytest_gpubench.results.record import Device
 _PROBE_LIMIT_S = 300
 _CLOSING_LIMIT_S = 15
 _MOST_WORKERS = 1024
+_MOST_OUTPUT = 1 << 16
 
 
 class TemplateLost(Exception):
@@ -53,11 +56,11 @@ class Template:
         backend: Backend,
         devices: Sequence[Device],
         threads: int,
-        folder: Path | None = None,
         run_id: str | None = None,
         plugins: Iterable[str] = (),
+        python: str | None = None,
     ) -> None:
-        """Ranks start in `folder`. Templates with the same `run_id` share their imports."""
+        """Templates with the same `run_id` share their imports, so they need the same `python`."""
         if requirements.is_missing("torch"):
             raise UserError("benchmarks need torch, which is not installed: pip install torch")
         self.scratch = Path(tempfile.mkdtemp(prefix="gpubench-"))
@@ -65,7 +68,7 @@ class Template:
         self.broken = False
         """Set while a request is open: after an interruption, replies no longer line up."""
         self._backend, self._devices, self._threads = backend, devices, threads
-        self._folder = folder or Path.cwd()
+        self._python = python or sys.executable
         self.keeper_pid = 0
         """Every rank descends from this process."""
         self._plugins = [module for module in plugins if _is_installed_library(module)]
@@ -79,14 +82,14 @@ class Template:
             socket.send_fds(self._lifeline, [os.fsencode(self.scratch)], descriptors)
         self._channel = Channel(ours, server.Reply)
 
-    def warm_up(self) -> dict[str, str]:
+    def warm_up(self, sys_path: Sequence[str]) -> dict[str, str]:
         """Wait for the imports, check that ranks can use the devices, and give versions."""
         self.sweep()
         self.keeper_pid = int(self._lifeline.recv(32))
-        probed = self._probe()
+        probed = self._probe(sys_path)
         if probed.problem:
             forked, self._fresh = probed, True
-            probed = self._probe()
+            probed = self._probe(sys_path)
             self.notes.append(
                 f"Ranks start as fresh interpreters, which is slower: a forked one failed "
                 f"({forked.problem})."
@@ -108,13 +111,15 @@ class Template:
                 self._tried.add(module)
                 self._ask(server.Preload(module))
 
-    def spawn(self, devices: Sequence[Device], variables: Mapping[str, str]) -> Spawned:
+    def spawn(
+        self, devices: Sequence[Device], variables: Mapping[str, str], folder: str
+    ) -> Spawned:
         ours, theirs = socket.socketpair()
         reader, writer = os.pipe()
         try:
             environment = self._environment(devices, variables)
             encoded = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
-            request = server.Spawn(encoded, os.fsencode(self._folder), self._fresh)
+            request = server.Spawn(encoded, os.fsencode(folder), self._fresh)
             pid = self._ask(request, [theirs.fileno(), writer]).number
         except BaseException:
             ours.close()
@@ -126,6 +131,30 @@ class Template:
         assert pid is not None
         os.set_blocking(reader, False)
         return Spawned(pid, Channel(ours, FromRank), reader)
+
+    def inquire(
+        self, request: Struct, variables: Mapping[str, str], folder: str, limit_s: float
+    ) -> tuple[Any, str]:
+        """Put one question to a new process. Gives its answer or None, and its last output."""
+        rank = self.spawn(self._devices, variables, folder)
+        answer, said, deadline = None, b"", time.monotonic() + limit_s
+        try:
+            with selectors.DefaultSelector() as selector, suppress(ChannelClosed):
+                selector.register(rank.channel.socket, selectors.EVENT_READ)
+                selector.register(rank.output, selectors.EVENT_READ)
+                rank.channel.send(request)
+                while answer is None and time.monotonic() < deadline:
+                    selector.select(min(deadline - time.monotonic(), 1))
+                    with suppress(BlockingIOError):
+                        said = said[-_MOST_OUTPUT:] + os.read(rank.output, _MOST_OUTPUT)
+                    answer = rank.channel.poll()
+            with suppress(BlockingIOError):
+                said += os.read(rank.output, _MOST_OUTPUT)
+        finally:
+            rank.channel.socket.close()
+            os.close(rank.output)
+        self.reap(rank.pid)
+        return answer, said.decode(errors="replace").strip()
 
     def reap(self, pid: int) -> int | None:
         return self._ask(server.Reap(pid)).number
@@ -168,7 +197,7 @@ class Template:
     def _start_nursery(self, listener: socket.socket, log: IO[bytes]) -> None:
         arguments = [nursery.__name__, str(listener.fileno()), *self._plugins]
         self._nursery = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", *arguments],
+            [self._python, "-P", "-u", "-m", *arguments],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -178,23 +207,11 @@ class Template:
             start_new_session=True,
         )
 
-    def _probe(self) -> Probed:
-        rank = self.spawn(self._devices, {})
-        try:
-            rank.channel.socket.settimeout(_PROBE_LIMIT_S)
-            rank.channel.send(Probe(path_of(self._backend), list(map(str, sys.path))))
-            probed: Probed = rank.channel.receive()
-        except (ChannelClosed, TimeoutError):
-            said = b""
-            with suppress(BlockingIOError):
-                said = os.read(rank.output, 1 << 16)
-            last = said.decode(errors="replace").strip().rpartition("\n")[2]
-            probed = Probed(problem=last or "starting torch crashes or hangs")
-        finally:
-            rank.channel.socket.close()
-            os.close(rank.output)
-        self.reap(rank.pid)
-        return probed
+    def _probe(self, sys_path: Sequence[str]) -> Probed:
+        request = Probe(path_of(self._backend), list(map(str, sys_path)))
+        probed, said = self.inquire(request, {}, str(self.scratch), _PROBE_LIMIT_S)
+        last = said.rpartition("\n")[2]
+        return probed or Probed(problem=last or "starting torch crashes or hangs")
 
     def _environment(self, devices: Sequence[Device], more: Mapping[str, str]) -> dict[str, str]:
         # numpy's libraries size their thread pools by this when they are imported.

@@ -21,5 +21,6 @@ def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, objec
         "score": row.score,
         "weight": row.weight,
         "peak_memory_mib": row.peak_memory_mib,
+        "verdict": case.comparison.verdict if case.comparison else None,
     }
     return [(f"gpubench.{name}", value) for name, value in values.items() if value is not None]

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from pytest_gpubench.report import comparisons
 from pytest_gpubench.report.errors import group_errors
 from pytest_gpubench.report.notes import notes_on, unsettled_rates
 from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table
 from pytest_gpubench.report.warnings import warnings_on
-from pytest_gpubench.results.record import CaseResult, Hardware, Run, Settings
+from pytest_gpubench.results import verdict
+from pytest_gpubench.results.record import CaseResult, Comparison, Hardware, Run, Settings
 from pytest_gpubench.results.score import failure_rate, overall_score, row_of, scaling
 
-_COLUMNS = ("bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_memory", "score")
+BREAKDOWN = (
+    "bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_memory", "score", "weight",
+)  # fmt: skip
 # A log file has no width, though pytest takes it for 80 columns.
 _LEAST_WIDTH = 120
 _OUTPUT_LINES = 10
+_MOST_DIFFERENCES = 30
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class Line:
 
 
 def header(hardware: Hardware, settings: Settings) -> list[str]:
-    return [f"gpubench: {_devices(hardware)}, {settings.size} size", *hardware.notes]
+    smoke = ", one step and no timing (--benchmark-disable)" * settings.smoke
+    return [f"gpubench: {devices_of(hardware)}, {settings.size} size{smoke}", *hardware.notes]
 
 
 def summary(run: Run, width: int) -> Iterator[Line]:
@@ -38,15 +44,26 @@ def summary(run: Run, width: int) -> Iterator[Line]:
         "Scaling": _scaling(run, width),
         "Telemetry": _telemetry(run, width),
         "Warnings": _warnings(run, width),
+        "Gate": _gate(run, width),
         "Scores": _scores(run),
         "Errors": _errors(run),
     }
+    return _titled(sections)
+
+
+def comparison(run: Run, width: int) -> Iterator[Line]:
+    """The gate's part alone."""
+    yield from _titled({"Gate": _gate(run, max(width, _LEAST_WIDTH))})
+    yield from _relative_score(run)
+
+
+def _titled(sections: Mapping[str, Iterable[Line]]) -> Iterator[Line]:
     for title, section in sections.items():
         if lines := [Line(printable(line.text), line.style) for line in section]:
             yield from (Line(title, ("bold",)), Line("-" * len(title)), *lines, Line())
 
 
-def _devices(hardware: Hardware) -> str:
+def devices_of(hardware: Hardware) -> str:
     if hardware.backend == "cpu":
         return plural(len(hardware.devices), "CPU device")
     models = Counter((device.name, device.memory_mib) for device in hardware.devices)
@@ -60,7 +77,7 @@ def _system(run: Run) -> Iterator[Line]:
     hardware, host = run.hardware, run.host
     software = {"python": host.python, **hardware.libraries, "driver": hardware.driver}
     facts = {
-        "devices": _devices(hardware),
+        "devices": devices_of(hardware),
         "size": run.settings.size,
         "host": f"{host.cpu}, {plural(host.cores, 'core')}, {host.memory_mib / 1024:.0f} GiB",
         "software": ", ".join(f"{name} {version}" for name, version in software.items() if version),
@@ -72,9 +89,9 @@ def _system(run: Run) -> Iterator[Line]:
 
 
 def _breakdown(run: Run, width: int) -> Iterator[Line]:
-    names = _distinct_names(run.cases)
+    names = distinct_names(run.cases)
     ran = [case for case in run.cases if case.replicas]
-    rows = [(*_COLUMNS, "weight"), *(_cells(case, names[case.id]) for case in ran)]
+    rows = [BREAKDOWN, *(breakdown_cells(case, names[case.id]) for case in ran)]
     styles = [(), *(() if case.outcome == "ok" else ("red",) for case in ran)]
     if ran:
         for lines, style in zip(table(rows, {0, 5}, width), styles, strict=True):
@@ -90,7 +107,7 @@ def _breakdown(run: Run, width: int) -> Iterator[Line]:
         yield from _listed(f"{remark}:", cases, width, ("yellow",))
 
 
-def _cells(case: CaseResult, name: str) -> tuple[str, ...]:
+def breakdown_cells(case: CaseResult, name: str) -> tuple[str, ...]:
     row = row_of(case)
     perf = (
         case.outcome if row.perf is None else "~" * bool(unsettled_rates(case)) + figure(row.perf)
@@ -110,7 +127,7 @@ def _cells(case: CaseResult, name: str) -> tuple[str, ...]:
     )
 
 
-def _distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
+def distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
     """Names by id, with the module where two modules have a case of the same name."""
     taken = Counter(case.name for case in cases)
     return {
@@ -120,7 +137,7 @@ def _distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
 
 
 def _scaling(run: Run, width: int) -> Iterator[Line]:
-    names = _distinct_names(run.cases)
+    names = distinct_names(run.cases)
     rows = [
         (
             names[step.case.id],
@@ -136,7 +153,7 @@ def _scaling(run: Run, width: int) -> Iterator[Line]:
 
 
 def _telemetry(run: Run, width: int) -> Iterator[Line]:
-    names = _distinct_names(run.cases)
+    names = distinct_names(run.cases)
     rows = [("bench", "util%", "watts", "joules", "items/J", "max C", "MHz", "throttled")]
     for case in run.cases:
         devices = [device for replica in case.replicas for device in replica.telemetry]
@@ -159,7 +176,7 @@ def _telemetry(run: Run, width: int) -> Iterator[Line]:
 
 
 def _warnings(run: Run, width: int) -> Iterator[Line]:
-    for warning, cases in warnings_on(run, _distinct_names(run.cases)):
+    for warning, cases in warnings_on(run, distinct_names(run.cases)):
         yield from _listed(f"{warning}, in", cases, width, ("yellow",))
 
 
@@ -168,14 +185,51 @@ def _whole(combine: Callable[[list[float]], float], values: Iterable[float | Non
     return f"{combine(known):.0f}" if known else UNKNOWN
 
 
+def _gate(run: Run, width: int) -> Iterator[Line]:
+    if (gate := run.gate) is None:
+        return
+
+    def style(found: Comparison) -> tuple[str, ...]:
+        colour = {"improved": ("green",), "inconclusive": ("yellow",)}.get(found.verdict, ())
+        return ("red",) if verdict.fails(found, gate) else colour
+
+    yield Line(f"Baseline: {gate.baseline}")
+    if differences := [*gate.differences[:_MOST_DIFFERENCES]]:
+        rest = len(gate.differences) - len(differences)
+        differences += [f"and {rest} more"] * bool(rest)
+        yield from _listed("Differences:", differences, width, ("yellow",))
+    names, compared = distinct_names(run.cases), comparisons.worst_first(run.cases)
+    rows = [comparisons.cells(case, found, names[case.id]) for case, found in compared]
+    styles = [(), *(style(found) for _, found in compared)]
+    if rows:
+        laid_out = table([comparisons.COLUMNS, *rows], {0, 1, 6}, width)
+        for lines, own in zip(laid_out, styles, strict=True):
+            yield from (Line(line, own) for line in lines)
+    for case, found in compared:
+        if comparisons.needs_words(found):
+            yield Line(f"{names[case.id]}: {comparisons.explanation(found)}", style(found))
+    if verdict.compared_nothing(run.cases, gate):
+        yield Line(comparisons.NOTHING, ("red",))
+    failed = verdict.gate_fails(run.cases, gate)
+    result = "FAIL" if failed else "PASS" if run.complete else "cut short"
+    text = f"Gate: {comparisons.tally(run.cases)} ({result})"
+    yield Line(text, ("bold", "green" if result == "PASS" else "red"))
+
+
+def _relative_score(run: Run) -> Iterator[Line]:
+    if score := comparisons.relative(run):
+        yield Line(f"Relative score: {score}", ("bold",))
+
+
 def _scores(run: Run) -> Iterator[Line]:
     rows = [row_of(case) for case in run.cases]
     rate, score = failure_rate(rows), overall_score(rows)
     passed = run.exit_code == 0
     shown = UNKNOWN if rate is None else f"{rate:.2f}%"
-    verdict = Line(f"Failure rate: {shown} ({'PASS' if passed else 'FAIL'})")
-    yield Line(verdict.text, ("bold", "green" if passed else "red"))
+    text = f"Failure rate: {shown} ({'PASS' if passed else 'FAIL'})"
+    yield Line(text, ("bold", "green" if passed else "red"))
     yield Line(f"Score:        {figure(score)}", ("bold",))
+    yield from _relative_score(run)
 
     weighted = sum(row.weight > 0 for row in rows if row.n)
     skipped = sum(row.weight > 0 for row in rows if not row.n)
@@ -200,6 +254,8 @@ def _reasons(run: Run) -> Iterator[str]:
         yield f"This run continues {run.resumed_from}, and includes its results."
     if not run.complete:
         yield "The run was cut short, so these figures are for a part of it."
+    elif run.gate and verdict.gate_fails(run.cases, run.gate):
+        yield "The gate failed."
     elif run.exit_code == 0 and len(failed) > expected:
         yield f"Failures of up to {run.settings.max_failure_rate:g}% are tolerated."
     elif run.exit_code and len(failed) == expected:

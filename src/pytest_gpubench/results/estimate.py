@@ -83,7 +83,7 @@ def estimate(
 def t_quantile(freedom: float) -> float:
     """Student's t at 97.5%, within 1% from two degrees of freedom on.
 
-    This is the Cornish-Fisher series. It spares the plugin a dependency on scipy.
+    This is the Cornish-Fisher series. It spares a run without a gate the import of scipy.
     """
     terms = (1.959964, 2.372272, 2.822499, 2.555850, 1.589534)
     return sum(term / freedom**power for power, term in enumerate(terms))

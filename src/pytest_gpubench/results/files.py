@@ -33,6 +33,13 @@ def read_text(path: Path) -> str:
     raise UserError(f"cannot read {path}: it is not text; save it as UTF-8")
 
 
+def write_report(path: Path, data: bytes, flag: str) -> None:
+    try:
+        write_whole(path, data)
+    except OSError as error:
+        raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Replace a file in one step, so that a kill or a full disk leaves the old one."""
     if path.exists() and not path.is_file():

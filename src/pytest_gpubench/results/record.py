@@ -14,6 +14,8 @@ FORMAT = "pytest-gpubench"
 VERSION = 1
 
 Outcome = Literal["ok", "oom", "diverged", "timeout", "crashed", "error", "skipped"]
+Verdict = Literal["regressed", "missing", "inconclusive", "improved", "unchanged", "new"]
+"""Worst first."""
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -67,6 +69,26 @@ class Settings(Struct, frozen=True, kw_only=True):
     weights: tuple[tuple[str, float], ...] = ()
     options: dict[str, str] = {}
     """A hash of each option of the project's own that was given."""
+    smoke: bool = False
+    """Each case ran one step, and has no rate."""
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    """What the run was asked to cover. Paths are written as `Location.file` is."""
+
+    paths: tuple[str, ...] = (".",)
+    """Each may go on with `::` and a test's name."""
+    ignored: tuple[str, ...] = ()
+    ignored_globs: tuple[str, ...] = ()
+    deselected: tuple[str, ...] = ()
+    """Starts of node ids."""
+    keyword: str = ""
+    marks: str = ""
+    precisions: tuple[str, ...] | None = None
+    only: tuple[str, ...] | None = None
+    """Node ids, if the run was narrowed to those that failed last time."""
+    left_out: tuple[str, ...] = ()
+    """Ids of the cases that were collected and then dropped, by any option or plugin."""
 
 
 class Samples(Struct, frozen=True, kw_only=True):
@@ -135,6 +157,51 @@ class Replica(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
 
 
+class Location(Struct, frozen=True, kw_only=True):
+    file: str
+    """Relative to pytest's rootdir; for the installed suite, as in a checkout."""
+    line: int
+    node_id: str
+    marks: tuple[str, ...] = ()
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    """One start of a case in fresh processes, with its replicas taken together."""
+
+    perf: float
+    sem: float | None = None
+    std: float | None = None
+    peak_memory_mib: float | None = None
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """From the baseline to this run. Above 0 is worse."""
+
+    verdict: Verdict
+    value: float
+    low: float
+    high: float
+    tolerance: float
+    needed: int | None = None
+    """If it is inconclusive, how many measurements in all should settle it; None if none would."""
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    reason: str | None = None
+    """Why there is no figure, or what would settle the verdict."""
+    time: Change | None = None
+    """In time for each item, as fractions."""
+    memory: Change | None = None
+    """In MiB."""
+    base: Measurement | None = None
+    new: Measurement | None = None
+    """Each side's typical figures."""
+    base_count: int = 0
+    new_count: int = 0
+    """The measurements that they come from."""
+
+
 class CaseResult(Struct, frozen=True, kw_only=True):
     id: str
     name: str
@@ -145,6 +212,7 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     unit: str
     weight: float
     tolerance: float | None = None
+    memory_tolerance: float | None = None
     tf32: bool = False
     """Whether TF32 was really on."""
     outcome: Outcome
@@ -156,6 +224,18 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     duration_s: float = 0.0
     sources: dict[str, str] = {}
     """A fingerprint of each file of the project that the case ran."""
+    location: Location | None = None
+    repeats: tuple[Measurement, ...] = ()
+    """What the gate measured of this run's code, and judged by."""
+    comparison: Comparison | None = None
+
+
+class Gate(Struct, frozen=True, kw_only=True):
+    baseline: str
+    """What a person would call it."""
+    differences: tuple[str, ...] = ()
+    """In hardware, settings and software, from the baseline to this run."""
+    fail_inconclusive: bool = False
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -173,6 +253,8 @@ class Run(Struct, frozen=True, kw_only=True):
     host: Host
     cases: tuple[CaseResult, ...]
     notes: tuple[str, ...] = ()
+    selection: Selection = Selection()
+    gate: Gate | None = None
 
 
 class Entry(Struct, frozen=True):
@@ -182,3 +264,9 @@ class Entry(Struct, frozen=True):
     case: CaseResult
     hardware: Hardware
     settings: Settings
+    selection: Selection | None = None
+    gate: Gate | None = None
+    """These two come only with a process's first entry."""
+    group: str | None = None
+    params: dict[str, str | int | float | bool | None] = {}
+    """These two are for pytest-benchmark."""

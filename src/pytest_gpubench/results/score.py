@@ -46,10 +46,11 @@ def row_of(case: CaseResult) -> Row:
         # All steps of all replicas as one pool: the spread within each, plus that between them.
         variances = (((r.std or 0) * r.value) ** 2 + (r.value - perf) ** 2 for r in rates)
         std = math.sqrt(fmean(variances)) / perf
+    passed = sum(replica.outcome == "ok" for replica in case.replicas)
     return Row(
         n=len(case.replicas),
-        fail=len(case.replicas) - len(rates),
-        score=(perf or 0.0) * len(rates) if case.replicas else None,
+        fail=len(case.replicas) - passed,
+        score=(perf or 0.0) * passed if case.replicas and passed == len(rates) else None,
         weight=case.weight,
         perf=perf,
         sem=sem,
@@ -60,12 +61,21 @@ def row_of(case: CaseResult) -> Row:
 
 
 def overall_score(rows: Iterable[Row]) -> float | None:
-    """exp(sum(w ln(score + 1)) / sum(w)) over the cases that ran; None if those weigh nothing."""
+    """exp(sum(w ln(score + 1)) / sum(w)) over the cases that ran; None if that is not known."""
     ran = [row for row in rows if row.n]
     total = sum(row.weight for row in ran)
-    if not total:
+    if not total or any(row.score is None for row in ran):
         return None
     return math.exp(sum(row.weight * math.log1p(row.score or 0) for row in ran) / total)
+
+
+def relative_score(cases: Iterable[CaseResult]) -> float | None:
+    """Speed over the baseline's: the weighted geometric mean for the cases that both measured."""
+    changes = [(c.weight, c.comparison.time) for c in cases if c.comparison and c.comparison.time]
+    total = sum(weight for weight, _ in changes)
+    if not total:
+        return None
+    return math.exp(-sum(weight * math.log1p(time.value) for weight, time in changes) / total)
 
 
 def failure_rate(rows: Sequence[Row]) -> float | None:

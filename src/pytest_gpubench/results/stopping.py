@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_gpubench.results.estimate import Estimate, estimate
 from pytest_gpubench.results.record import Rate, Samples
@@ -31,6 +31,11 @@ class Limits:
 LIMITS = {
     "full": Limits(min_steps=10, min_s=1.0, max_steps=1_000_000, max_s=120.0),
     "tiny": Limits(min_steps=10, min_s=0.2, max_steps=1_000_000, max_s=2.5),
+}
+# For a gate's pairs, where more processes tell more than more steps of one.
+PAIRED_LIMITS = {
+    "full": replace(LIMITS["full"], max_s=30.0),
+    "tiny": replace(LIMITS["tiny"], max_s=0.3),
 }
 
 

@@ -30,9 +30,13 @@ def folder_of(root: Path) -> Path:
 
 
 def latest(folder: Path) -> Path | None:
+    return next(iter(newest_first(folder)), None)
+
+
+def newest_first(folder: Path) -> list[Path]:
     """Names sort by time. Of a journal and its finished file, the file wins."""
-    stored = [*folder.glob("*.json"), *folder.glob("*.jsonl")]
-    return max(stored, key=lambda path: (path.stem, path.suffix == ".json"), default=None)
+    stored = {path.stem: path for path in (*folder.glob("*.jsonl"), *folder.glob("*.json"))}
+    return [stored[name] for name in sorted(stored, reverse=True)]
 
 
 def is_running(path: Path) -> bool:

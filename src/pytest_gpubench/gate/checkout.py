@@ -1,0 +1,74 @@
+"""A commit as the base: a copy of it, and how a rank is moved from the working tree into that."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+from msgspec import Struct
+
+from pytest_gpubench.gate.provenance import Provenance
+from pytest_gpubench.launch.executor import Executor
+from pytest_gpubench.launch.imported import is_installed
+from pytest_gpubench.launch.messages import Origin
+
+
+class Checkout(Struct, tag=True, kw_only=True, dict=True):
+    label: str
+    tree: str
+    folder: str
+    """The copy. Both are real paths."""
+
+    def origin(self, own: Origin, config: pytest.Config) -> Origin:
+        args = [self._argument(arg, config) for arg in own.args]
+        if config.inipath and self._moved(str(config.inipath)) == str(config.inipath):
+            # From the copy, pytest cannot find a file above the repository.
+            args[:0] = ["-c", str(config.inipath), f"--rootdir={self.folder}"]
+        path = [self._moved(os.path.join(own.folder, entry)) for entry in own.sys_path]  # noqa: PTH118
+        # For the interpreters that a benchmark starts itself.
+        inherited = [entry for entry in path if Path(entry).is_relative_to(self.folder)]
+        inherited += map(self._moved, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+        folder = self._moved(own.folder)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return Origin(
+            args=args,
+            sys_path=path,
+            folder=folder,
+            variables={"PYTHONPATH": os.pathsep.join(dict.fromkeys(inherited)), "PWD": folder},
+            redirect=(self.tree, self.folder),
+            is_base=True,
+        )
+
+    def place_of(self, text: str, config: pytest.Config) -> str:
+        """What the base's command line has for this. Only a path that needs it is rewritten."""
+        start = str(config.invocation_params.dir)
+        path = os.path.normpath(Path(start, text))
+        as_written = os.path.normpath(Path(self._moved(start), text))
+        moved = self._moved(path)
+        return moved if os.path.lexists(path) and moved != as_written else text
+
+    def wrong_code(self, modules: Mapping[str, str], whole: bool) -> str | None:
+        return self._provenance.problem(modules, whole)
+
+    def differences(self, executor: Executor) -> list[str]:
+        """Both sides have the run's own environment."""
+        return []
+
+    @cached_property
+    def _provenance(self) -> Provenance:
+        return Provenance(Path(self.tree), Path(self.folder))
+
+    def _argument(self, arg: str, config: pytest.Config) -> str:
+        option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)
+        path, colons, names = value.partition("::")
+        return f"{option}{equals}{self.place_of(path, config)}{colons}{names}" if path else arg
+
+    def _moved(self, path: str) -> str:
+        real = Path(os.path.realpath(path))
+        if not (os.path.isabs(path) and real.is_relative_to(self.tree)):  # noqa: PTH117
+            return path
+        inside = real.relative_to(self.tree)
+        return path if is_installed(f"{inside}/") else str(self.folder / inside)

@@ -1,0 +1,108 @@
+"""Another Python environment as the base. Both sides then run the working tree."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate import interpreter
+from pytest_gpubench.gate.interpreter import Interpreter
+from pytest_gpubench.launch.executor import Executor
+from pytest_gpubench.launch.imported import is_installed
+from pytest_gpubench.launch.messages import Origin
+from pytest_gpubench.results import differences
+
+_LIMIT_S = 120
+
+
+class Environment(msgspec.Struct, tag=True, kw_only=True):
+    label: str
+    python: str
+    base: Interpreter
+    own: Interpreter
+
+    def origin(self, own: Origin, config: pytest.Config) -> Origin:
+        # What pytest and the project have added to the path, and nothing of this environment's.
+        added = Counter(own.sys_path) - Counter(self.own.sys_path)
+        path = [entry for entry in added if not is_installed(f"{entry}/")]
+        programs = os.pathsep.join([str(Path(self.python).parent), os.getenv("PATH", os.defpath)])
+        return Origin(
+            args=[self.place_of(arg, config) for arg in own.args],
+            sys_path=[*path, *self.base.sys_path],
+            folder=own.folder,
+            variables={"PATH": programs},
+            python=self.python,
+            is_base=True,
+        )
+
+    def place_of(self, text: str, config: pytest.Config) -> str:
+        """The installed suite is each environment's own."""
+        path = config.invocation_params.dir / text
+        if not path.is_relative_to(self.own.plugin):
+            return text
+        return str(self.base.plugin / path.relative_to(self.own.plugin))
+
+    def wrong_code(self, modules: Mapping[str, str], whole: bool) -> str | None:
+        only_own = tuple(
+            f"{entry}/" for entry in self.own.sys_path if entry not in self.base.sys_path
+        )
+        for name, file in modules.items():
+            if is_installed(file) and file.startswith(only_own):
+                return f"the base imported {name} from this run's own environment, {file}"
+        return None
+
+    def differences(self, executor: Executor) -> list[str]:
+        before = replace(executor.hardware, libraries=executor.libraries.get(self.python, {}))
+        found = differences.of_software(
+            (before, self.base.host), (executor.hardware, self.own.host)
+        )
+        return found or ["none: both environments have the same versions"]
+
+
+def python_at(path: Path) -> Path | None:
+    """A link is not followed, since a virtual environment's python is one."""
+    candidates = (path / "bin" / "python", path / "bin" / "python3", path)
+    programs = (p for p in candidates if p.name.startswith("python") and os.path.isfile(p))  # noqa: PTH113
+    return next((p for p in programs if os.access(p, os.X_OK)), None)
+
+
+def environment_of(python: Path, name: str) -> Environment:
+    version = importlib.metadata.version("pytest-gpubench")
+    install = [str(python), "-m", "pip", "install"]
+    advice = shlex.join([*install, f"pytest-gpubench=={version}"])
+    try:
+        base = _describe(str(python))
+    except UserError as error:
+        raise UserError(f"{name} needs this pytest-gpubench too ({error}): {advice}") from None
+    own = _describe(sys.executable)
+    if base.prefix == own.prefix:
+        raise UserError(f"{name} is the environment that pytest runs in; give the other one")
+    if base.digest != own.digest:
+        raise UserError(f"{name} has another pytest-gpubench, and needs the same: {advice}")
+    if "torch" not in base.host.packages:
+        raise UserError(f"{name} has no torch: {shlex.join([*install, 'torch'])}")
+    return Environment(label=f"the environment {name}", python=str(python), base=base, own=own)
+
+
+def _describe(python: str) -> Interpreter:
+    command = [python, "-P", "-m", interpreter.__name__]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_LIMIT_S, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(str(error)) from error
+    try:
+        return msgspec.json.decode(done.stdout.rpartition(b"\n")[2], type=Interpreter)
+    except msgspec.DecodeError as error:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(said or "it gave no answer") from error

@@ -1,0 +1,118 @@
+"""Copies a commit into a folder. It only reads the repository: no worktree, stash or index."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pytest_gpubench.errors import UserError
+
+# A hook or another tool may have set these for a repository that is not the one meant.
+_LOCATING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+_PLAIN = (
+    "core.fsmonitor=false",
+    "core.hooksPath=/dev/null",
+    "core.sparseCheckout=false",
+    "core.splitIndex=false",
+    "index.sparse=false",
+)
+_CACHES = re.compile(r"(^|/)(__pycache__|\.gpubench|\.benchmarks|\.\w+_cache)(/|$)|\.pyc$")
+
+
+def top_of(folder: Path) -> Path:
+    return Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()
+
+
+def commit_of(tree: Path, ref: str) -> str | None:
+    try:
+        named = _git(tree, "rev-parse", "--verify", "--end-of-options", ref)
+        return _git(tree, "rev-parse", "--verify", "--end-of-options", f"{named}^{{commit}}")
+    except UserError:
+        return None
+
+
+def how_to_get(tree: Path, ref: str) -> str:
+    """Why the clone does not have this commit, and the command that fetches it."""
+    shallow = _git(tree, "rev-parse", "--is-shallow-repository") == "true"
+    problem = f"this {'shallow ' * shallow}clone has no commit {ref}"
+    name = re.split(r"[~^]", ref)[0]
+    remotes = _git(tree, "remote").split()
+    if not remotes or name.startswith("-") or (commit_of(tree, name) and not shallow):
+        return f"{problem}. These are the ones that it has: git log --oneline --all"
+    remote, _, branch = name.partition("/")
+    if remote not in remotes:
+        remote, branch = "origin" if "origin" in remotes else remotes[0], ""
+    fetch = ["git", "fetch", *["--depth=1" if name == ref else "--unshallow"] * shallow, remote]
+    if branch:
+        fetch.append(f"+{branch}:refs/remotes/{name}")
+    elif re.fullmatch(r"[0-9a-f]{40,}", name):
+        fetch.append(name)
+    elif commit_of(tree, name) or re.fullmatch(r"[0-9a-f]{7,}", name):
+        fetch[2:] = [*["--unshallow"] * shallow, remote]
+    elif commit_of(tree, f"{remote}/{ref}"):
+        create = shlex.join(["git", "branch", name, f"{remote}/{name}"])
+        return f"{problem}. Give {remote}/{ref}, or run: {create}"
+    else:
+        fetch += ["tag", name] if re.match(r"v?\d+\.\d", name) else [f"{name}:{name}"]
+    return f"{problem}. Fetch it with: {shlex.join(fetch)}"
+
+
+def export(tree: Path, commit: str, folder: Path) -> None:
+    """With its submodules, and with links to what git ignores: data, and generated files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _git(tree, "read-tree", commit, index=f"{scratch}/index")
+        _git(tree, "checkout-index", "--all", f"--prefix={folder}/", index=f"{scratch}/index")
+    for entry in _git(tree, "ls-tree", "-r", "-z", commit).split("\0"):
+        about, _, name = entry.partition("\t")
+        if about.startswith("160000") and (tree / name / ".git").exists():
+            if not commit_of(tree / name, wanted := about.split()[2]):
+                fetch = shlex.join(["git", "-C", str(tree / name), "fetch", "origin", wanted])
+                raise UserError(f"the submodule {name} lacks the base's commit. Run: {fetch}")
+            export(tree / name, wanted, folder / name)
+        elif about.startswith("120000") and (link := folder / name).is_symlink():
+            _keep_outer_target(link, tree / name, tree)
+    ignored = _git(tree, "ls-files", "-z", "-o", "-i", "--exclude-standard", "--directory")
+    for name in filter(None, ignored.split("\0")):
+        link = folder / name
+        if not (_CACHES.search(name) or os.path.lexists(link) or _is_blocked(link, folder)):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(tree / name)
+
+
+def _keep_outer_target(link: Path, original: Path, tree: Path) -> None:
+    """A relative link that leaves the repository, as to a data set, would point nowhere."""
+    target = Path(os.path.normpath(original.parent / link.readlink()))
+    if not target.is_relative_to(tree):
+        link.unlink()
+        link.symlink_to(target)
+
+
+def _is_blocked(link: Path, folder: Path) -> bool:
+    parents = (parent for parent in link.parents if parent.is_relative_to(folder))
+    return any(parent.is_symlink() or parent.is_file() for parent in parents)
+
+
+def _git(folder: Path, *args: str, index: str | None = None) -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in _LOCATING}
+    environment |= {"GIT_INDEX_FILE": index} if index else {}
+    settings = (word for setting in _PLAIN for word in ("-c", setting))
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *settings, *args],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+    except OSError as error:
+        raise UserError(f"cannot run git: {error.strerror}") from error
+    if done.returncode:
+        said = " ".join(done.stderr.decode(errors="replace").split()).removeprefix("fatal: ")
+        raise UserError(f"git {args[0]} failed in {folder}: {said}")
+    return os.fsdecode(done.stdout).removesuffix("\n")

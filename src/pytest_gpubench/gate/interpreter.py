@@ -1,0 +1,41 @@
+"""Run as a module, this describes its own Python environment on standard output."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from pathlib import Path
+
+import msgspec
+
+import pytest_gpubench
+from pytest_gpubench.host import describe_host
+from pytest_gpubench.results.record import Host
+
+
+class Interpreter(msgspec.Struct, kw_only=True):
+    prefix: str
+    sys_path: list[str]
+    plugin: str
+    """The plugin's folder."""
+    digest: str
+    """Of the plugin's source, since its processes talk to each other in a private protocol."""
+    host: Host
+
+
+def describe() -> Interpreter:
+    plugin, digest = Path(pytest_gpubench.__file__).parent, hashlib.sha256()
+    for file in sorted(plugin.rglob("*.py")):
+        if not file.is_relative_to(plugin / "benches"):
+            digest.update(file.read_bytes())
+    return Interpreter(
+        prefix=str(Path(sys.prefix).resolve()),
+        sys_path=sys.path,
+        plugin=str(plugin),
+        digest=digest.hexdigest(),
+        host=describe_host(Path("/"), {}),
+    )
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(describe()))

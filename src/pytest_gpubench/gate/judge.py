@@ -1,0 +1,42 @@
+"""What the runner asks of a gate, whichever its baseline is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.launch.conclusion import Conclusion
+from pytest_gpubench.plan import Plan
+from pytest_gpubench.results.record import Comparison, Gate, Measurement, Selection
+from pytest_gpubench.target import Target
+
+_BUDGET_S = {"full": 600.0, "tiny": 60.0}
+
+
+class WrongCode(UserError):
+    """The base's side did not run the base's code."""
+
+
+@dataclass(frozen=True)
+class Judged:
+    conclusion: Conclusion
+    comparison: Comparison | None = None
+    """None if the case did not pass."""
+    repeats: tuple[Measurement, ...] = ()
+
+
+class Judge(Protocol):
+    def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
+        """Called once, after collection. Gives the baseline's cases that are gone."""
+
+    def describe(self) -> Gate: ...
+
+    def measure(self, target: Target) -> Judged: ...
+
+    def passed_before(self, target: Target) -> bool: ...
+
+
+def budget_s(plan: Plan) -> float:
+    return plan.options.budget or _BUDGET_S[plan.sweep.size]

@@ -1,0 +1,43 @@
+"""The gate on two stored runs. Nothing can be measured again."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from pytest_gpubench.results import baseline, verdict
+from pytest_gpubench.results.baseline import Baseline, Present, key_of
+from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Run
+from pytest_gpubench.selection import absent
+
+
+def compare(
+    base: Baseline,
+    new: Run,
+    tolerance: float,
+    memory_tolerance: float,
+    *,
+    fail_inconclusive: bool,
+    allow_mismatch: bool,
+) -> Run:
+    """`new` with its verdicts, and with the gate's exit code."""
+    cases = [case for case in new.cases if case.reason != verdict.GONE]
+    replicas = {key_of(case.id): len(case.replicas) for case in cases if case.outcome == "ok"}
+    now = Present(new.hardware, new.settings, new.host, lambda c: replicas.get(key_of(c.id), 0))
+    found = baseline.allowed(base.mismatches(now), allow_mismatch, "--allow-mismatch")
+    found += base.differences(new.hardware, new.settings, new.host)
+    gate = Gate(baseline=base.label, differences=tuple(found), fail_inconclusive=fail_inconclusive)
+    rules = verdict.Rules(tolerance, memory_tolerance, sum(map(base.passed, replicas)))
+
+    def judged(case: CaseResult) -> Comparison | None:
+        if measured := verdict.measurements_of(case):
+            return verdict.advised(base.compare(case, measured, rules), "stored")
+        return verdict.of_unmeasured(case, base.passed(key_of(case.id)))
+
+    passed = (case for key, case in base.cases.items() if base.passed(key))
+    gone = absent(passed, base.latest.settings.gpus, cases, new.selection, new.settings)
+    why = verdict.GONE if new.complete else "the run ended before it"
+    cases += [replace(verdict.blank_of(case), reason=why) for case in gone]
+    compared = tuple(replace(case, comparison=judged(case)) for case in cases)
+    return replace(
+        new, cases=compared, gate=gate, exit_code=int(verdict.gate_fails(compared, gate))
+    )

@@ -1,0 +1,154 @@
+"""`--gpubench-against`: the gate that measures both sides, in alternating fresh processes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate.checkout import Checkout
+from pytest_gpubench.gate.environment import Environment
+from pytest_gpubench.gate.judge import Judged, WrongCode, budget_s
+from pytest_gpubench.launch.conclusion import Conclusion
+from pytest_gpubench.launch.executor import Executor, Lease
+from pytest_gpubench.launch.messages import Survey, Surveyed
+from pytest_gpubench.results import shift, verdict
+from pytest_gpubench.results.baseline import key_of
+from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Measurement, Selection
+from pytest_gpubench.results.secrets import redact
+from pytest_gpubench.results.stopping import PAIRED_LIMITS
+from pytest_gpubench.selection import absent
+from pytest_gpubench.target import Target
+
+_FLAG = "--gpubench-against"
+
+
+class PairedJudge:
+    def __init__(
+        self, executor: Executor, config: pytest.Config, base: Checkout | Environment
+    ) -> None:
+        self._executor, self._plan, self._config, self._base = executor, executor.plan, config, base
+        self._limits = PAIRED_LIMITS[self._plan.sweep.size]
+        self._origin = base.origin(executor.own_origin(), config)
+        self._found = self._survey()
+        self._targets = {key_of(target.blank.id): target for target in self._found.targets}
+        self._passed: dict[str, bool] = {}
+        self._cases = 1
+
+    def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
+        present, settings = [target.blank for target in selected], self._plan.settings
+        self._cases = sum(key_of(case.id) in self._targets for case in present)
+        before = (target.blank for target in self._targets.values() if self._can_run(target))
+        gone = absent(before, settings.gpus, present, selection, settings)
+        return [replace(self._targets[key_of(c.id)], blank=verdict.blank_of(c)) for c in gone]
+
+    def describe(self) -> Gate:
+        found = self._base.differences(self._executor)
+        found += (f"the base cannot collect {name}" for name in self._found.errors)
+        strict = self._plan.options.fail_inconclusive
+        return Gate(baseline=self._base.label, differences=tuple(found), fail_inconclusive=strict)
+
+    def passed_before(self, target: Target) -> bool:
+        """Runs the base's case, if it has not run yet."""
+        key = key_of(target.blank.id)
+        if key not in self._passed and (base := self._counterpart(target)):
+            with self._executor.lease(base) as lease:
+                lease.live.stage = "in the base"
+                self._measure_base(base, lease)
+        return self._passed.get(key, False)
+
+    def measure(self, target: Target) -> Judged:
+        base, case = self._counterpart(target), target.blank
+        if base is None or base.blank.unit != case.unit:
+            conclusion = self._executor.run(target)
+            if conclusion.outcome != "ok":
+                return Judged(conclusion)
+            if base and self.passed_before(target):
+                return Judged(conclusion, verdict.of_other_unit(base.blank, case))
+            return Judged(conclusion, Comparison(verdict="new", reason=self._why_new(case)))
+        with self._executor.lease(target) as lease:
+            return self._alternate(base, target, lease)
+
+    def _alternate(self, base: Target, target: Target, lease: Lease) -> Judged:
+        options, case, started = self._plan.options, target.blank, time.monotonic()
+        rules = verdict.Rules(options.tolerance, options.memory_tolerance, self._cases).of(case)
+        before: list[Measurement] = []
+        after: list[tuple[Measurement, Conclusion]] = []
+        comparison = Comparison(verdict="new")
+        # New, base, base, new: a steady drift of the machine then falls on both sides alike.
+        for turn in count():
+            lease.live.stage = f"pair {turn // 2 + 1}"
+            if turn % 4 in (0, 3):
+                conclusion = self._executor.measure(target, lease, limits=self._limits)
+                if (measured := conclusion.measurement(case)) is None:
+                    return Judged(conclusion)
+                after.append((measured, conclusion))
+            else:
+                conclusion = self._measure_base(base, lease)
+                if (measured := conclusion.measurement(case)) is None:
+                    comparison = _cut_short(comparison, conclusion, len(before))
+                    break
+                before.append(measured)
+            if len(before) == len(after) >= shift.FEWEST:
+                spent_s = time.monotonic() - started
+                comparison = verdict.of_pairs(before, [new for new, _ in after], rules)
+                if not verdict.wants_more(comparison, True, spent_s > budget_s(self._plan)):
+                    comparison = verdict.advised(comparison, "paired", spent_s / len(after))
+                    break
+        _, typical = sorted(after, key=lambda pair: pair[0].perf)[len(after) // 2]
+        typical.duration_s = time.monotonic() - started
+        return Judged(typical, comparison, tuple(new for new, _ in after))
+
+    def _measure_base(self, base: Target, lease: Lease) -> Conclusion:
+        conclusion = self._executor.measure(base, lease, self._origin, self._limits)
+        if problem := self._base.wrong_code(conclusion.modules, whole=conclusion.outcome == "ok"):
+            raise WrongCode(f"{_FLAG}: {problem}")
+        key = key_of(base.blank.id)
+        self._passed[key] = self._passed.get(key, False) or conclusion.outcome == "ok"
+        return conclusion
+
+    def _counterpart(self, target: Target) -> Target | None:
+        base = self._targets.get(key_of(target.blank.id))
+        if base is None or not self._can_run(base):
+            return None
+        return replace(base, timeout_s=target.timeout_s)
+
+    def _can_run(self, base: Target) -> bool:
+        return not self._plan.lack_of_hardware(base.blank.gpus, base.blank.precision)
+
+    def _why_new(self, case: CaseResult) -> str | None:
+        node_id = case.location.node_id if case.location else ""
+        errors = (text for name, text in self._found.errors.items() if node_id.startswith(name))
+        return next((f"the base cannot collect it: {redact(text)}" for text in errors), None)
+
+    def _survey(self) -> Surveyed:
+        origin, template = self._origin, self._executor.start(self._origin)
+        paths = [
+            self._base.place_of(arg.partition("::")[0], self._config) for arg in self._config.args
+        ]
+        temp = str(template.scratch / "survey")
+        request = Survey(origin=origin, paths=paths, sweep=self._plan.sweep, base_temp=temp)
+        limit_s = self._plan.options.timeout
+        found, said = template.inquire(request, origin.variables, origin.folder, limit_s)
+        if not isinstance(found, Surveyed):
+            lines = redact(said).splitlines() or [f"no answer within {limit_s:g} s"]
+            causes = [line for line in lines if line.startswith("E ") or "error:" in line.lower()]
+            cause = (causes or lines)[-1].removeprefix("E ").strip()
+            raise UserError(f"{_FLAG}: pytest does not start in {self._base.label}: {cause}")
+        if problem := self._base.wrong_code(found.modules, whole=False):
+            raise WrongCode(f"{_FLAG}: {problem}")
+        return found
+
+
+def _cut_short(so_far: Comparison, base: Conclusion, passes: int) -> Comparison:
+    """The verdict where the base did not pass."""
+    how = "skipped" if base.outcome == "skipped" else f"ended in {base.outcome}"
+    cause = base.message.partition("\n")[0]
+    if not passes:
+        return Comparison(verdict="new", reason=f"the base {how}: {cause}")
+    reason = f"the base passed, and then {how}; run the gate again: {cause}"
+    return replace(so_far, verdict="inconclusive", reason=reason)

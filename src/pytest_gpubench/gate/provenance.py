@@ -1,0 +1,127 @@
+"""Checks, from the files that a base's rank has loaded, that it ran the base's code."""
+
+from __future__ import annotations
+
+import filecmp
+import importlib.metadata
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote
+
+from pytest_gpubench.launch.imported import is_installed
+
+_COMPILED_SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|cuh|h|hpp|hip|pyx|pxd|rs|f90)")
+_LIBRARY = re.compile(r".*\.so[.\d]*")
+_ENVIRONMENT = "install the base in an environment of its own, and give that in place of the ref"
+
+
+class Provenance:
+    def __init__(self, tree: Path, base: Path) -> None:
+        self._tree, self._base = tree, base
+        self._cleared: set[tuple[str, str]] = set()
+
+    def problem(self, modules: Mapping[str, str], whole: bool) -> str | None:
+        """`whole` says that these are all the modules of a case that has passed."""
+        for name, file in modules.items():
+            # The plugin is the instrument, and is the same on both sides.
+            if (name, file) not in self._cleared and name.partition(".")[0] != "pytest_gpubench":
+                package = modules.get(name.partition(".")[0], "")
+                if found := self._check(name, Path(os.path.realpath(file)), Path(package)):
+                    return found
+                self._cleared.add((name, file))
+        if whole and not any(Path(file).is_relative_to(self._base) for file in modules.values()):
+            return f"the case imports nothing from {self._tree}, so both sides run the same code"
+        return None
+
+    def _check(self, name: str, file: Path, package: Path) -> str | None:
+        if file.is_relative_to(self._base):
+            return None
+        inside = file.relative_to(self._tree) if file.is_relative_to(self._tree) else None
+        in_tree = inside is not None and not is_installed(str(inside))
+        if _LIBRARY.fullmatch(file.name) and (in_tree or package.is_relative_to(self._base)):
+            if self._changed_compiled:
+                return (
+                    f"{self._changed_compiled} has changed, but the base would load {file}, which "
+                    f"is built from the working tree: {_ENVIRONMENT}"
+                )
+        elif inside and in_tree and (self._base / inside).resolve() != file:
+            return (
+                f"the base imported {name} from the working tree, {file}: remove the fixed path "
+                f"that leads there, or {_ENVIRONMENT}"
+            )
+        if self._is_stale_copy(name, file):
+            return (
+                f"{name} has changed, but both sides would import the copy at {file}: install the "
+                f"project with pip install -e, or {_ENVIRONMENT}"
+            )
+        return None
+
+    def _is_stale_copy(self, name: str, file: Path) -> bool:
+        """Whether this module, from outside the base, is one that the repository has changed."""
+        is_package = file.name == "__init__.py"
+        ending = f"/{name.replace('.', '/')}{'/__init__' * is_package}.py"
+        for namesake in self._by_name.get(name.rpartition(".")[2], ()):
+            if f"/{namesake}".endswith(ending) and (self._base / namesake).resolve() != file:
+                top = namesake.parent
+                own = (
+                    [f for f in self._files if f.is_relative_to(top)] if is_package else [namesake]
+                )
+                copies = {path: file.parent / path.relative_to(top) for path in own}
+                has_library = any(file.parent.glob("**/*.so")) if is_package else False
+                changed = any(map(self._differs, own)) or (has_library and self._changed_compiled)
+                if changed and self._are_copies(name, copies):
+                    return True
+        return False
+
+    def _are_copies(self, name: str, copies: Mapping[Path, Path]) -> bool:
+        """A folder of tests or a script may merely be called as a library is."""
+        code = {own: copy for own, copy in copies.items() if own.suffix == ".py"}
+        there = {own: copy for own, copy in code.items() if copy.is_file()}
+        if len(there) > max(len(code) / 2, 1):
+            return True
+        for own, copy in there.items():
+            versions = (self._base / own, self._tree / own)
+            if copy.stat().st_size and any(_same(copy, version) for version in versions):
+                return True
+        if len(code) == len(there) and not any(map(is_installed, map(str, there.values()))):
+            return True
+        for source in importlib.metadata.packages_distributions().get(name.partition(".")[0], ()):
+            origin = importlib.metadata.distribution(source).read_text("direct_url.json") or ""
+            if re.search(rf'file://{re.escape(quote(str(self._tree)))}["/]', origin):
+                return True
+        return False
+
+    def _differs(self, name: Path) -> bool:
+        return not _same(self._base / name, self._tree / name)
+
+    @cached_property
+    def _changed_compiled(self) -> Path | None:
+        sources = (name for name in self._files if _COMPILED_SOURCE.fullmatch(name.name))
+        return next(filter(self._differs, sources), None)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        """The base's own."""
+        return [
+            Path(folder, name).relative_to(self._base)
+            for folder, _, names in os.walk(self._base)
+            for name in names
+            if not (folder.endswith("__pycache__") or Path(folder, name).is_symlink())
+        ]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        """Its Python files, by the last part of their module's name."""
+        found = defaultdict(list)
+        for path in self._files:
+            if path.suffix == ".py":
+                found[path.parent.name if path.stem == "__init__" else path.stem].append(path)
+        return found
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)

@@ -1,0 +1,120 @@
+"""`--gpubench-compare`: the gate against stored runs."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate.judge import Judged, budget_s
+from pytest_gpubench.host import describe_host
+from pytest_gpubench.launch.executor import Executor, Lease
+from pytest_gpubench.options import LATEST
+from pytest_gpubench.plan import Plan
+from pytest_gpubench.results import baseline, shift, store, verdict
+from pytest_gpubench.results.baseline import Baseline, Present, key_of
+from pytest_gpubench.results.record import Device, Gate, Host, Measurement, Run, Selection
+from pytest_gpubench.selection import absent
+from pytest_gpubench.target import Target
+
+_ALLOW = "--gpubench-allow-mismatch"
+
+
+def choose_runs(plan: Plan, root: Path) -> list[str]:
+    """The baseline's files. Raises UserError unless they can be this run's baseline."""
+    options, host = plan.options, describe_host(root, plan.options.environ)
+
+    def fits(run: Run) -> bool:
+        return options.allow_mismatch or not baseline.mismatches(run, _now(plan, host))
+
+    paths: list[Path] = []
+    for name in options.compare:
+        if not (wanted := LATEST.fullmatch(name)):
+            paths += baseline.files_named(name)
+        elif found := baseline.latest(store.folder_of(root), int(wanted[1] or 1), fits):
+            paths += found
+        else:
+            raise UserError(
+                f"{store.folder_of(root)} has no finished run with this hardware, size and number "
+                "of replicas that has not failed a gate; run once without the option"
+            )
+    _mismatches(Baseline(paths), plan, host)
+    if options.json and os.path.realpath(options.json) in map(os.path.realpath, paths):
+        raise UserError(f"--gpubench-json would overwrite {options.json}; give it another name")
+    return [str(path) for path in paths]
+
+
+class StoredJudge:
+    def __init__(self, executor: Executor, root: Path, paths: Sequence[str]) -> None:
+        self._executor, self._plan, self._root = executor, executor.plan, root
+        self._baseline = Baseline([Path(path) for path in paths])
+        self._cases = 1
+
+    def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
+        base, present = self._baseline, [target.blank for target in selected]
+        self._cases = sum(base.passed(key_of(case.id)) for case in present)
+        passed = (case for key, case in base.cases.items() if base.passed(key))
+        gone = absent(passed, base.latest.settings.gpus, present, selection, self._plan.settings)
+        return [Target(blank=verdict.blank_of(case), file="") for case in gone]
+
+    def describe(self) -> Gate:
+        plan, base = self._plan, self._baseline
+        host = describe_host(self._root, plan.options.environ)
+        found = _mismatches(base, plan, host)
+        found += base.differences(self._executor.hardware, plan.settings, host)
+        strict = plan.options.fail_inconclusive
+        return Gate(baseline=base.label, differences=tuple(found), fail_inconclusive=strict)
+
+    def passed_before(self, target: Target) -> bool:
+        return self._baseline.passed(key_of(target.blank.id))
+
+    def measure(self, target: Target) -> Judged:
+        options, case = self._plan.options, target.blank
+        rules = verdict.Rules(options.tolerance, options.memory_tolerance, self._cases)
+        first = self._executor.run(target)
+        if (measured := first.measurement(case)) is None:
+            return Judged(first)
+        comparison = self._baseline.compare(case, [measured], rules)
+        if not verdict.wants_more(comparison, paired=False, over_budget=False):
+            return Judged(first, verdict.advised(comparison, "stored"))
+
+        # The first measurement is left out from here on, since it was picked for being slow.
+        repeats: list[Measurement] = []
+        with self._executor.lease(target, whole_run=True) as lease:
+            started = time.monotonic()
+            for devices in self._rounds(target, lease.devices):
+                lease.live.stage = f"measuring again ({len(repeats) + 1})"
+                again = self._executor.measure(target, Lease(devices, lease.live))
+                if (measured := again.measurement(case)) is None:
+                    return Judged(again)
+                repeats.append(measured)
+                comparison = self._baseline.compare(case, repeats, rules)
+                spent_s = time.monotonic() - started
+                more = verdict.wants_more(comparison, False, spent_s > budget_s(self._plan))
+                if len(repeats) >= shift.FEWEST and not more:
+                    break
+        first.duration_s += spent_s
+        comparison = verdict.advised(comparison, "stored", spent_s / len(repeats))
+        return Judged(first, comparison, tuple(repeats))
+
+    def _rounds(self, target: Target, held: Sequence[Device]) -> Iterator[Sequence[Device]]:
+        """Cards of one model differ a little, so take the baseline's own or else each in turn."""
+        needed = self._executor.devices_for(target)
+        replicas = self._baseline.cases[key_of(target.blank.id)].replicas
+        before = {uuid for replica in replicas for uuid in replica.devices}
+        same = [device for device in held if device.uuid in before]
+        groups = [held[at : at + needed] for at in range(0, len(held) - needed + 1, needed)]
+        for at in count():
+            yield same if len(same) == needed else groups[at % len(groups)]
+
+
+def _mismatches(base: Baseline, plan: Plan, host: Host) -> list[str]:
+    found = base.mismatches(_now(plan, host))
+    return baseline.allowed(found, plan.options.allow_mismatch, _ALLOW)
+
+
+def _now(plan: Plan, host: Host) -> Present:
+    return Present(plan.hardware, plan.settings, host, lambda case: plan.replicas_of(case.gpus))

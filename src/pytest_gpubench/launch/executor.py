@@ -1,0 +1,134 @@
+"""Owns a process's templates, leases devices, and measures cases on them."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from pytest_gpubench.devices import leases
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.launch.conclusion import Conclusion
+from pytest_gpubench.launch.launcher import Launcher
+from pytest_gpubench.launch.messages import Origin
+from pytest_gpubench.launch.template import Template, TemplateLost
+from pytest_gpubench.live import Live
+from pytest_gpubench.plan import Plan
+from pytest_gpubench.results.record import Device
+from pytest_gpubench.results.stopping import LIMITS, Limits
+from pytest_gpubench.session import run_id
+from pytest_gpubench.target import Target
+
+
+@dataclass(frozen=True)
+class Lease:
+    devices: Sequence[Device]
+    live: Live
+
+
+class Executor:
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self.plan, self.hardware = plan, plan.hardware
+        self.libraries: dict[str | None, dict[str, str]] = {}
+        """The versions that ranks report, by `Origin.python`."""
+        self._config = config
+        self._templates: dict[str | None, Template] = {}
+
+    def own_origin(self) -> Origin:
+        started = self._config.invocation_params
+        args, path = list(map(str, started.args)), list(map(str, sys.path))
+        return Origin(args=args, sys_path=path, folder=str(started.dir))
+
+    def start(self, origin: Origin | None = None) -> Template:
+        """The template, started if need be. Raises UserError if torch cannot use the devices."""
+        origin = origin or self.own_origin()
+        python, hardware = origin.python, self.plan.hardware
+        if (template := self._templates.get(python)) and template.is_alive():
+            return template
+        self._close(python)
+        try:
+            template = self._templates[python] = new_template(self._config, self.plan, python)
+            self.libraries[python] = template.warm_up(origin.sys_path)
+        except (TemplateLost, OSError) as error:
+            raise UserError(f"cannot start ranks: {' '.join(str(error).split())}") from error
+        if python is None:
+            notes = (*hardware.notes, *template.notes)
+            self.hardware = replace(hardware, libraries=self.libraries[None], notes=notes)
+        return template
+
+    def close(self) -> None:
+        for python in list(self._templates):
+            self._close(python)
+
+    def run(self, target: Target) -> Conclusion:
+        with self.lease(target) as lease:
+            return self.measure(target, lease)
+
+    def devices_for(self, target: Target) -> int:
+        return target.blank.gpus * self.plan.replicas_of(target.blank.gpus)
+
+    @contextmanager
+    def lease(self, target: Target, whole_run: bool = False) -> Iterator[Lease]:
+        """The devices for a case's replicas or, to pause the run's other cases, all of them."""
+        template = self.start()
+        template.preload(target.requires)
+        devices = {device.uuid: device for device in self.hardware.devices}
+        count = len(devices) if whole_run else self.devices_for(target)
+        run, case = run_id(self._config)[:8], target.blank
+        ticket = leases.Ticket(_user(), os.getpid(), run, case.name, tuple(devices))
+        with (
+            Live(self._config, ticket, case.unit, devices) as live,
+            leases.lease(self._lease_folder(template), ticket, count, live.waiting) as uuids,
+        ):
+            yield Lease([devices[uuid] for uuid in uuids], live)
+
+    def measure(
+        self,
+        target: Target,
+        lease: Lease,
+        origin: Origin | None = None,
+        limits: Limits | None = None,
+    ) -> Conclusion:
+        origin = origin or self.own_origin()
+        template = self.start(origin)
+        try:
+            template.preload(target.requires)
+            launcher = Launcher(self._config, self.plan, template, target, origin)
+            return launcher.run(lease.devices, limits or LIMITS[self.plan.sweep.size], lease.live)
+        finally:
+            if template.broken:
+                # Its ranks must be gone before their devices are given up.
+                self._close(origin.python)
+
+    def _close(self, python: str | None) -> None:
+        if template := self._templates.pop(python, None):
+            template.close()
+
+    def _lease_folder(self, template: Template) -> Path:
+        """GPUs belong to the machine. CPU devices belong to the run, with all of its workers."""
+        if self.plan.backend.name != "cpu":
+            return leases.machine_folder()
+        if not hasattr(self._config, "workerinput"):
+            return template.scratch / "leases"
+        if base := self._config.getoption("basetemp", None):
+            return Path(base).parent / "gpubench-leases"
+        return leases.machine_folder() / run_id(self._config)[:8]
+
+
+def new_template(config: pytest.Config, plan: Plan, python: str | None = None) -> Template:
+    plugins = (getattr(p, "__name__", "") for p, _ in config.pluginmanager.list_plugin_distinfo())
+    shared_by = run_id(config) + ("-base" if python else "")
+    return Template(plan.backend, plan.hardware.devices, plan.threads, shared_by, plugins, python)
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return f"uid {os.getuid()}"

@@ -1,0 +1,64 @@
+"""What differs between the circumstances of two runs."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from pytest_gpubench.results.record import Hardware, Host, Settings
+
+# Another job gets another id, and other cards of the same model.
+_MAY_DIFFER = re.compile(r"SLURM_.*|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|.*_(DEBUG|DIR|PATH)")
+
+
+def machine(hardware: Hardware, host: Host) -> dict[str, object]:
+    models = Counter(
+        f"{device.name} ({device.memory_mib} MiB)" if device.memory_mib else device.name
+        for device in hardware.devices
+    )
+    return {
+        "devices": ", ".join(f"{count} x {model}" for model, count in sorted(models.items())),
+        "cpu": host.cpu,
+        "cores": host.cores,
+    }
+
+
+def settings(given: Settings, host: Host) -> dict[str, object]:
+    values: dict[str, object] = msgspec.to_builtins(given)
+    del values["max_failure_rate"], values["options"]
+    variables = {k: v for k, v in host.environment.items() if not _MAY_DIFFER.fullmatch(k)}
+    return {**values, "replicas": given.replicas or "all", **given.options, **variables}
+
+
+def software(host: Host, packages: Iterable[str]) -> dict[str, object]:
+    return {"python": host.python, **{name: host.packages.get(name) for name in sorted(packages)}}
+
+
+def of_software(before: tuple[Hardware, Host], now: tuple[Hardware, Host]) -> list[str]:
+    """The driver and torch's own libraries first."""
+    packages = before[1].packages.keys() | now[1].packages.keys()
+    # A run in which every case skipped has not asked torch.
+    libraries = [name for name in before[0].libraries if name in now[0].libraries]
+
+    def versions(hardware: Hardware, host: Host) -> dict[str, object]:
+        first = {"driver": hardware.driver, **{n: hardware.libraries[n] for n in libraries}}
+        return {**first, **software(host, packages - first.keys())}
+
+    return [*changes(versions(*before), versions(*now), absent="none")]
+
+
+def changes(
+    old: Mapping[str, object], new: Mapping[str, object], absent: str = "unset"
+) -> Iterator[str]:
+    """Such as `torch 2.4.1 -> 2.5.1`."""
+
+    def shown(value: object) -> str:
+        listed = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+        return str(listed or absent)
+
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            yield f"{name} {shown(old.get(name))} -> {shown(new.get(name))}"

@@ -1,0 +1,120 @@
+"""How far a figure has moved between two sets of processes, and how well that is known.
+
+docs/gate.md explains the method. scripts/gate_simulation.py and scripts/gate_trials.py are the
+evidence for the constants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from statistics import fmean
+
+FEWEST = 3
+"""Measurements at the first look."""
+# The chance, over all looks, that some lower end of a run is too high: half for time, half for
+# memory. That of an upper end being too low is for each case, since each is a claim of its own.
+_FALSE_ALARM = 0.01 / 2
+_FALSE_COMFORT = 0.025
+# An assumed spread counts as much as this many measurements.
+_ASSUMED_FREEDOM = 8
+
+
+@dataclass(frozen=True)
+class Shift:
+    value: float
+    count: int
+    """Measurements of the new side."""
+    freedom: float
+    variance_each: float
+    """The part of the variance that is divided by `count`."""
+    variance_fixed: float = 0.0
+
+    def bounds(self, cases: int) -> tuple[float, float]:
+        """The interval, for a gate of this many cases that looks at each of `looks()`."""
+        error = math.sqrt(self.variance_each / self.count + self.variance_fixed)
+        share = _share_of_risk(self.count)
+        return (
+            self.value - error * _t(self.freedom, share * _FALSE_ALARM / max(cases, 1)),
+            self.value + error * _t(self.freedom, share * _FALSE_COMFORT),
+        )
+
+    def after(self, count: int) -> Shift:
+        """With more measurements like those so far."""
+        return replace(self, count=count, freedom=self.freedom + (count - self.count) // 2)
+
+
+def looks() -> Iterator[int]:
+    """3, 4, 6, 8, 10, 12, 16, 20, 24, 30 and so on: the counts at which measuring may stop."""
+    yield FEWEST
+    count = 4
+    while True:
+        yield count
+        count = max(count + 2, 2 * round(count * 1.25 / 2))
+
+
+def is_look(count: int) -> bool:
+    return count in takewhile(count.__ge__, looks())
+
+
+def typical(values: Sequence[float]) -> float:
+    return fmean(_middle(values))
+
+
+def of_pairs(differences: Sequence[float]) -> Shift:
+    """Tukey and McLaughlin's trimmed t: a few disturbed processes do not widen it much."""
+    middle, count = _middle(differences), len(differences)
+    clipped = [min(max(value, middle[0]), middle[-1]) for value in differences]
+    variance = _squares(clipped) / (len(middle) * (len(middle) - 1))
+    return Shift(fmean(middle), count, len(middle) - 1, variance * count)
+
+
+def of_runs(base: Sequence[Sequence[float]], new: Sequence[float], assumed: float) -> Shift:
+    """From the processes of earlier runs to those of this one.
+
+    `assumed` is the spread between processes, as long as few measurements show it. Two runs differ
+    by more than two processes of one run: by as much again, until several runs show otherwise.
+    """
+    runs = [*base, new]
+    squares, freedom = sum(map(_squares, runs)), sum(len(run) - 1 for run in runs)
+    blended = (_ASSUMED_FREEDOM * assumed**2 + squares) / (_ASSUMED_FREEDOM + freedom)
+    of_process = max(blended, squares / max(freedom, 1))
+    levels = [typical(run) for run in base]
+    seen = _squares(levels)
+    of_run = max((2 * of_process + seen) / len(base), seen / max(len(base) - 1, 1))
+    return Shift(
+        value=typical(new) - fmean(levels),
+        count=len(new),
+        freedom=_ASSUMED_FREEDOM + freedom + len(base) - 1,
+        variance_each=of_process,
+        variance_fixed=of_run / len(base) + max(of_run - of_process, 0),
+    )
+
+
+def _middle(values: Sequence[float]) -> list[float]:
+    """Up to a quarter goes from each end; nothing does from fewer than eight."""
+    trimmed = max(len(values) - 4, 0) // 4
+    return sorted(values)[trimmed : len(values) - trimmed]
+
+
+def _squares(values: Sequence[float]) -> float:
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values)
+
+
+def _share_of_risk(count: int) -> float:
+    """The shares of all looks, however many, add up to 1. A count between two takes the later."""
+    if count < FEWEST:
+        return 1.0
+    earlier = sum(1 for _ in takewhile(count.__gt__, looks()))
+    return 6 / ((earlier + 6) * (earlier + 7))
+
+
+@cache
+def _t(freedom: float, tail: float) -> float:
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(freedom, tail))
