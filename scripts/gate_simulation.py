@@ -23,12 +23,12 @@ from statistics import fmean, median
 from msgspec.structs import replace
 from stopping_rule import recorded_series, replay
 
-from pytest_gpubench.results import shift, verdict
+from pytest_gpubench.results import sequence, shift, verdict
 from pytest_gpubench.results.record import Measurement, Verdict
 from pytest_gpubench.results.stopping import PAIRED_LIMITS
 
 CASES = 50
-BUDGET_S = 600
+BUDGET = sequence.budget_of(None, "full")
 SETUP_S = 5
 WARMUP_STEPS = 5
 STARTS = 25
@@ -79,7 +79,7 @@ def against(case: Benchmark, slowdown: float, rules: verdict.Rules, rng: random.
         new.append(case.measure(rng, slowdown))
         if len(new) >= shift.FEWEST:
             found = verdict.of_pairs(base, new, rules)
-            if not verdict.wants_more(found, True, 2 * len(new) * case.process_s > BUDGET_S):
+            if not sequence.wants_pair(found, 2 * len(new) * case.process_s, BUDGET):
                 return found.verdict
 
 
@@ -89,11 +89,11 @@ def compare(
     base = [[case.measure(rng)] for _ in range(runs)]
     found = verdict.of_runs(base, [case.measure(rng, slowdown)], rules)
     new: list[Measurement] = []
-    while verdict.wants_more(found, False, len(new) * case.process_s > BUDGET_S) or (
-        0 < len(new) < shift.FEWEST
-    ):
+    again = sequence.is_suspect(found)
+    while again:
         new.append(case.measure(rng, slowdown))
         found = verdict.of_runs(base, new, rules)
+        again = sequence.wants_repeat(found, len(new) * case.process_s, BUDGET)
     return found.verdict
 
 

@@ -8,11 +8,8 @@ from typing import Protocol
 
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.launch.conclusion import Conclusion
-from pytest_gpubench.plan import Plan
 from pytest_gpubench.results.record import Comparison, Gate, Measurement, Selection
 from pytest_gpubench.target import Target
-
-_BUDGET_S = {"full": 600.0, "tiny": 60.0}
 
 
 class WrongCode(UserError):
@@ -36,7 +33,3 @@ class Judge(Protocol):
     def measure(self, target: Target) -> Judged: ...
 
     def passed_before(self, target: Target) -> bool: ...
-
-
-def budget_s(plan: Plan) -> float:
-    return plan.options.budget or _BUDGET_S[plan.sweep.size]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from pytest_gpubench.results import baseline, verdict
+from pytest_gpubench.results import baseline, sequence, verdict
 from pytest_gpubench.results.baseline import Baseline, Present, key_of
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Run
 from pytest_gpubench.selection import absent
@@ -30,7 +30,7 @@ def compare(
 
     def judged(case: CaseResult) -> Comparison | None:
         if measured := verdict.measurements_of(case):
-            return verdict.advised(base.compare(case, measured, rules), "stored")
+            return sequence.advised(base.compare(case, measured, rules), paired=False)
         return verdict.of_unmeasured(case, base.passed(key_of(case.id)))
 
     passed = (case for key, case in base.cases.items() if base.passed(key))

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.gate.checkout import Checkout
 from pytest_gpubench.gate.environment import Environment
-from pytest_gpubench.gate.judge import Judged, WrongCode, budget_s
+from pytest_gpubench.gate.judge import Judged, WrongCode
 from pytest_gpubench.launch.conclusion import Conclusion
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.launch.messages import Survey, Surveyed
-from pytest_gpubench.results import shift, verdict
+from pytest_gpubench.results import sequence, shift, verdict
 from pytest_gpubench.results.baseline import key_of
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Measurement, Selection
 from pytest_gpubench.results.secrets import redact
@@ -33,6 +33,7 @@ class PairedJudge:
     ) -> None:
         self._executor, self._plan, self._config, self._base = executor, executor.plan, config, base
         self._limits = PAIRED_LIMITS[self._plan.sweep.size]
+        self._budget = sequence.budget_of(self._plan.options.budget, self._plan.sweep.size)
         self._origin = base.origin(executor.own_origin(), config)
         self._found = self._survey()
         self._targets = {key_of(target.blank.id): target for target in self._found.targets}
@@ -96,8 +97,8 @@ class PairedJudge:
             if len(before) == len(after) >= shift.FEWEST:
                 spent_s = time.monotonic() - started
                 comparison = verdict.of_pairs(before, [new for new, _ in after], rules)
-                if not verdict.wants_more(comparison, True, spent_s > budget_s(self._plan)):
-                    comparison = verdict.advised(comparison, "paired", spent_s / len(after))
+                if not sequence.wants_pair(comparison, spent_s, self._budget):
+                    comparison = sequence.advised(comparison, True, spent_s / len(after))
                     break
         _, typical = sorted(after, key=lambda pair: pair[0].perf)[len(after) // 2]
         typical.duration_s = time.monotonic() - started

@@ -9,12 +9,12 @@ from itertools import count
 from pathlib import Path
 
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.gate.judge import Judged, budget_s
+from pytest_gpubench.gate.judge import Judged
 from pytest_gpubench.host import describe_host
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.options import LATEST
 from pytest_gpubench.plan import Plan
-from pytest_gpubench.results import baseline, shift, store, verdict
+from pytest_gpubench.results import baseline, sequence, store, verdict
 from pytest_gpubench.results.baseline import Baseline, Present, key_of
 from pytest_gpubench.results.record import Device, Gate, Host, Measurement, Run, Selection
 from pytest_gpubench.selection import absent
@@ -51,6 +51,7 @@ class StoredJudge:
     def __init__(self, executor: Executor, root: Path, paths: Sequence[str]) -> None:
         self._executor, self._plan, self._root = executor, executor.plan, root
         self._baseline = Baseline([Path(path) for path in paths])
+        self._budget = sequence.budget_of(self._plan.options.budget, self._plan.sweep.size)
         self._cases = 1
 
     def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
@@ -78,8 +79,8 @@ class StoredJudge:
         if (measured := first.measurement(case)) is None:
             return Judged(first)
         comparison = self._baseline.compare(case, [measured], rules)
-        if not verdict.wants_more(comparison, paired=False, over_budget=False):
-            return Judged(first, verdict.advised(comparison, "stored"))
+        if not sequence.is_suspect(comparison):
+            return Judged(first, sequence.advised(comparison, False))
 
         # The first measurement is left out from here on, since it was picked for being slow.
         repeats: list[Measurement] = []
@@ -93,11 +94,10 @@ class StoredJudge:
                 repeats.append(measured)
                 comparison = self._baseline.compare(case, repeats, rules)
                 spent_s = time.monotonic() - started
-                more = verdict.wants_more(comparison, False, spent_s > budget_s(self._plan))
-                if len(repeats) >= shift.FEWEST and not more:
+                if not sequence.wants_repeat(comparison, spent_s, self._budget):
                     break
         first.duration_s += spent_s
-        comparison = verdict.advised(comparison, "stored", spent_s / len(repeats))
+        comparison = sequence.advised(comparison, False, spent_s / len(repeats))
         return Judged(first, comparison, tuple(repeats))
 
     def _rounds(self, target: Target, held: Sequence[Device]) -> Iterator[Sequence[Device]]:

@@ -106,6 +106,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         outcome, failure = found.outcome, _failure(job, culprit, found, circumstances.name)
     peaks = [rank.peak_bytes for rank in job.ranks if rank.peak_bytes is not None]
     summary = job.ranks[0].finished
+    yardsticks = (rank.finished.yardstick_s for rank in job.ranks if rank.finished)
     replica = Replica(
         devices=tuple(rank.assignment.device.uuid for rank in job.ranks),
         outcome=outcome,
@@ -115,6 +116,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         losses=tuple(job.losses[:: len(job.losses) // _MOST_LOSSES + 1]),
         skipped_updates=job.skipped_updates,
         metrics=summary.metrics if summary else {},
+        yardstick_s=max(filter(None, yardsticks), default=None),
         failure=failure,
     )
     return _with_surroundings(replica, job, circumstances.traces), culprit

@@ -40,6 +40,9 @@ class Launcher:
         self._plan, self._template, self._target, self._origin = plan, template, target, origin
         self._scratch = Path(tempfile.mkdtemp(dir=template.scratch))
         self._temp = internals.make_temp_folder(config, "gpubench") or self._scratch
+        # The cores of a virtual machine have different neighbours, and so different speeds. Both
+        # sides of a gate start on the same one.
+        self._first_core = os.getpid() if plan.options.against else None
         # Coverage would slow down one side of a gate and not the other.
         self._coverage = None if plan.options.gated else coverage.settings_for_ranks(config)
 
@@ -80,6 +83,7 @@ class Launcher:
 
     def _assignment(self, replica: int, rank: int, device: Device) -> Assignment:
         target, case, plan = self._target, self._target.blank, self._plan
+        first = self._first_core
         return Assignment(
             origin=self._origin,
             file=target.file,
@@ -96,6 +100,7 @@ class Launcher:
             threads=plan.threads,
             core_share=plan.core_share,
             cores=plan.cores.get(device.uuid, []),
+            first_core=None if first is None else first + replica * case.gpus + rank,
             coverage=self._coverage,
             rendezvous_file=str(self._scratch / f"rendezvous{replica}"),
             stack_file=str(self._scratch / f"stacks{replica}-{rank}"),

@@ -46,6 +46,8 @@ class Assignment(Struct, tag=True, kw_only=True):
     core_share: int
     cores: list[int]
     """Those to run on; none for any."""
+    first_core: int | None
+    """The place, among its cores, of the one to start on."""
     coverage: dict[str, Any] | None
     rendezvous_file: str
     stack_file: str
@@ -153,6 +155,7 @@ class Finished(Struct, tag=True, kw_only=True):
     """The rank's last message, after teardown."""
 
     peak_bytes: int | None = None
+    yardstick_s: float | None = None
     metrics: dict[str, float | None] = {}
     notes: list[str] = []
     properties: list[tuple[str, str]] = []

@@ -124,7 +124,8 @@ class Pacer:
         elif self._last_step:
             order_s = _LONGEST_ORDER_S
         else:
-            order_s = min(max((done + 1) * self._step_s / 20, _SHORTEST_ORDER_S), _LONGEST_ORDER_S)
+            shortest_s = min(_SHORTEST_ORDER_S, self._limits.max_s / 5)
+            order_s = min(max((done + 1) * self._step_s / 20, shortest_s), _LONGEST_ORDER_S)
         self._order_steps = max(min(int(order_s / self._step_s), 3 * self._order_steps), 1)
         until = done + self._order_steps
         if self._last_step is None and not self.finished:

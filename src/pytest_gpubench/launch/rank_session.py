@@ -98,6 +98,7 @@ class RankSession:
         origin = self._assignment.origin
         return Finished(
             peak_bytes=self._runtime.peak_bytes(),
+            yardstick_s=self._loop.yardstick_s,
             metrics=self._loop.readable(self._usage.metrics),
             notes=[*self._tf32.notes, *self._usage.notes(self._assignment.precision)],
             properties=self._properties,

@@ -19,6 +19,7 @@ from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Order, Progress, Ready
 from pytest_gpubench.measure.tf32 import Tf32Guard
+from pytest_gpubench.measure.yardstick import yardstick_s
 
 # By then the fp16 scaler has gone from 2**16 to 2**-16, and no scale will help.
 _MOST_SKIPS = 32
@@ -59,6 +60,7 @@ class Loop:
         """Those of the current step, if it accumulates."""
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
+        self.yardstick_s: float | None = None
         self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
         self._tf32 = tf32
         self._state: Literal["new", "running", "complete"] = "new"
@@ -113,6 +115,8 @@ class Loop:
         wait(last)
         self._state = "complete"
         self._report()
+        if runtime.device.type == "cpu":
+            self.yardstick_s = yardstick_s() or None
         self._tf32.check()
 
     def count(self, items: Any) -> None:

@@ -154,6 +154,8 @@ class Replica(Struct, frozen=True, kw_only=True):
     """The share of the measured time in which the device had no work and a batch was awaited."""
     telemetry: tuple[Telemetry, ...] = ()
     items_per_joule: float | None = None
+    yardstick_s: float | None = None
+    """On a CPU, the time of some fixed work just after the last step."""
     failure: Failure | None = None
 
 
@@ -172,6 +174,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
     sem: float | None = None
     std: float | None = None
     peak_memory_mib: float | None = None
+    yardstick_s: float | None = None
 
 
 class Change(Struct, frozen=True, kw_only=True):

@@ -32,14 +32,18 @@ class Shift:
     variance_each: float
     """The part of the variance that is divided by `count`."""
     variance_fixed: float = 0.0
+    bias: float = 0.0
+    """Up to this much of the value may have another cause."""
 
     def bounds(self, cases: int) -> tuple[float, float]:
         """The interval, for a gate of this many cases that looks at each of `looks()`."""
         error = math.sqrt(self.variance_each / self.count + self.variance_fixed)
         share = _share_of_risk(self.count)
         return (
-            self.value - error * _t(self.freedom, share * _FALSE_ALARM / max(cases, 1)),
-            self.value + error * _t(self.freedom, share * _FALSE_COMFORT),
+            self.value
+            - max(self.bias, 0)
+            - error * _t(self.freedom, share * _FALSE_ALARM / max(cases, 1)),
+            self.value - min(self.bias, 0) + error * _t(self.freedom, share * _FALSE_COMFORT),
         )
 
     def after(self, count: int) -> Shift:

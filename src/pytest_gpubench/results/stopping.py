@@ -35,7 +35,7 @@ LIMITS = {
 # For a gate's pairs, where more processes tell more than more steps of one.
 PAIRED_LIMITS = {
     "full": replace(LIMITS["full"], max_s=30.0),
-    "tiny": replace(LIMITS["tiny"], max_s=0.3),
+    "tiny": replace(LIMITS["tiny"], min_s=0.1, max_s=0.15),
 }
 
 

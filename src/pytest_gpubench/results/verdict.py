@@ -1,12 +1,12 @@
-"""The gate's verdict on a case, and when it has measured enough to give one."""
+"""The gate's verdict on a case."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
+from statistics import geometric_mean
 
 from msgspec.structs import replace
 
@@ -22,8 +22,6 @@ from pytest_gpubench.results.record import (
 from pytest_gpubench.results.score import row_of
 from pytest_gpubench.results.shift import Shift
 
-# Processes can fall into a fast and a slow kind, and a few in a row can be of one kind by chance.
-FEWEST_TO_FAIL = 6
 _MOST_FORESEEN = 500
 # The spread between processes that is assumed until it is measured: that of a process's own
 # steps, within these limits.
@@ -32,18 +30,14 @@ _MEMORY_SPREAD_MIB = 1.0
 # Resident memory moves by a few MiB by itself.
 _LEAST_GROWTH_MIB = 8.0
 _LARGEST_LOG = 30.0
+# A benchmark may feel a neighbour more than the yardstick does.
+_DRIFT_MARGIN = 1.5
 
 GONE = "it is no longer collected"
-Mode = Literal["paired", "stored"]
-_BEYOND_REACH = {
-    "paired": "it is too close to the tolerance for this much noise: "
-    "use a quieter machine, or change the tolerance",
-    "stored": "the baseline is too uncertain to tell: add runs to it, or use --gpubench-against",
-}
 _Read = Callable[[Measurement], float]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Rules:
     """Tolerances are in percent."""
 
@@ -64,7 +58,14 @@ def measurement_of(case: CaseResult) -> Measurement | None:
     row = row_of(case)
     if case.outcome != "ok" or not row.perf or not 0 < row.perf < math.inf:
         return None
-    return Measurement(perf=row.perf, sem=row.sem, std=row.std, peak_memory_mib=row.peak_memory_mib)
+    yardsticks = [replica.yardstick_s for replica in case.replicas if replica.yardstick_s]
+    return Measurement(
+        perf=row.perf,
+        sem=row.sem,
+        std=row.std,
+        peak_memory_mib=row.peak_memory_mib,
+        yardstick_s=geometric_mean(yardsticks) if yardsticks else None,
+    )
 
 
 def measurements_of(case: CaseResult) -> tuple[Measurement, ...]:
@@ -84,7 +85,11 @@ def of_runs(
     base: Sequence[Sequence[Measurement]], new: Sequence[Measurement], rules: Rules
 ) -> Comparison:
     def shift_in(read: _Read, assumed: float) -> Shift:
-        return shift.of_runs([[*map(read, run)] for run in base], [*map(read, new)], assumed)
+        found = shift.of_runs([[*map(read, run)] for run in base], [*map(read, new)], assumed)
+        drift = machine_drift(_typical([*map(_typical, base)]), _typical(new))
+        return (
+            dataclasses.replace(found, bias=_DRIFT_MARGIN * drift) if read is _log_time else found
+        )
 
     return _compare(base, new, shift_in, rules)
 
@@ -108,45 +113,6 @@ def blank_of(case: CaseResult) -> CaseResult:
     """The record of a baseline's case in a run that no longer has it."""
     unmeasured = replace(case, replicas=(), notes=(), sources={}, repeats=(), duration_s=0.0)
     return replace(unmeasured, outcome="skipped", reason=GONE, comparison=None)
-
-
-def advised(comparison: Comparison, mode: Mode, each_s: float | None = None) -> Comparison:
-    """With what would settle it, if it is inconclusive. A measurement took `each_s`."""
-    changes = (comparison.time, comparison.memory)
-    needed = [change.needed for change in changes if change and change.verdict == "inconclusive"]
-    if comparison.verdict != "inconclusive" or not needed:
-        return comparison
-    count = max(n or 0 for n in needed)
-    if not all(needed):
-        reason = _BEYOND_REACH[mode]
-    elif each_s is None:
-        reason = f"about {count} measurements should settle it, which --gpubench-compare takes"
-    else:
-        noun = "pairs" if mode == "paired" else "measurements"
-        budget_s = 10 * math.ceil(count * each_s * 1.2 / 10)
-        reason = f"about {count} {noun} should settle it: try --gpubench-budget={budget_s}"
-    return replace(comparison, reason=reason)
-
-
-def wants_more(comparison: Comparison, paired: bool, over_budget: bool) -> bool:
-    """Whether to measure once more."""
-    count = comparison.new_count
-    changes = [change for change in (comparison.time, comparison.memory) if change]
-    if count < FEWEST_TO_FAIL and any(change.value > change.tolerance for change in changes):
-        return True
-    if over_budget:
-        return False
-    if count > 1 and not shift.is_look(count):
-        return True
-    if comparison.verdict == "regressed":
-        return False
-    open_changes = [change for change in changes if change.verdict == "inconclusive"]
-    if not paired:
-        # What a stored baseline leaves unknown, no measurement of this side can tell.
-        return any(change.needed for change in open_changes)
-    time = comparison.time
-    looks_faster = bool(time and time.verdict == "unchanged" and -time.value > time.tolerance)
-    return bool(open_changes) or looks_faster
 
 
 def fails(comparison: Comparison | None, gate: Gate | None) -> bool:
@@ -222,10 +188,18 @@ def _change(found: Shift, tolerance: float, rules: Rules) -> Change:
 
 def _typical(measured: Sequence[Measurement]) -> Measurement:
     peaks = [m.peak_memory_mib for m in measured if m.peak_memory_mib is not None]
+    yardsticks = [math.log(m.yardstick_s) for m in measured if m.yardstick_s]
     return Measurement(
+        yardstick_s=math.exp(shift.typical(yardsticks)) if yardsticks else None,
         perf=math.exp(-shift.typical([*map(_log_time, measured)])),
         peak_memory_mib=shift.typical(peaks) if len(peaks) == len(measured) else None,
     )
+
+
+def machine_drift(before: Measurement | None, after: Measurement | None) -> float:
+    if before and after and before.yardstick_s and after.yardstick_s:
+        return math.log(after.yardstick_s / before.yardstick_s)
+    return 0.0
 
 
 def _log_time(measured: Measurement) -> float:

@@ -1,0 +1,23 @@
+"""Fixed work that tells a slower machine from slower code.
+
+A core of a shared machine runs at half speed while a neighbour uses its other hardware thread. An
+interpreter's loop feels that more than most work does. Stored runs hold its time, so the work must
+never change.
+"""
+
+from __future__ import annotations
+
+import time
+from statistics import median
+
+
+def yardstick_s() -> float:
+    return median(_once() for _ in range(5))
+
+
+def _once() -> float:
+    # The thread's own clock, which the benchmark's threads and workers cannot add to.
+    start, total = time.thread_time(), 0
+    for number in range(20_000):
+        total += number * number % 7
+    return time.thread_time() - start
