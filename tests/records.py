@@ -1,6 +1,10 @@
 """Records for tests of what reads them."""
 
+from msgspec.structs import replace
+
 from pytest_gpubench.results.record import CaseResult, Failure, Rate, Replica
+from pytest_gpubench.results.store import read_run
+from tests.project import ROOT
 
 
 def replica(rate=None, outcome="ok", std=0.01, **fields):
@@ -34,3 +38,8 @@ def case(*replicas, function="a", gpus=1, **fields):
         "outcome": "ok" if replicas else "skipped",
     }
     return CaseResult(gpus=gpus, replicas=replicas, **{**defaults, **fields})
+
+
+def run(*cases, **fields):
+    """On the hardware of the stored sample."""
+    return replace(read_run(ROOT / "tests/samples/run-v1.json"), cases=cases, **fields)

@@ -37,3 +37,13 @@ def test_planned_calls_can_be_read_and_replaced(pytester):
     run = pytester.inline_run("--co", pytester.makepyfile(source), plugins=[Reverser()])
     items = [call.item for call in run.getcalls("pytest_itemcollected")]
     assert [item.name for item in items] == ["test_x[3-4]", "test_x[1-2]"]
+
+
+def test_an_expression_can_be_evaluated():
+    assert internals.matches("a and not b", "a".__eq__)
+    assert not internals.matches("b or c(x=1)", "a".__eq__)
+
+
+def test_the_ini_file_for_other_arguments_can_be_found(pytester):
+    ini = pytester.makefile(".ini", **{"inner/pytest": "[pytest]"})
+    assert internals.ini_file_for(pytester.parseconfig(), ["inner"]) == ini

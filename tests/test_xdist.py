@@ -35,6 +35,7 @@ def shape(value):
         "duration_s",
         "started_at",
         "message",
+        "yardstick_s",
     }
     if isinstance(value, dict):
         return {key: shape(member) for key, member in value.items() if key not in varies}

@@ -64,7 +64,7 @@ def overall_score(rows: Iterable[Row]) -> float | None:
     """exp(sum(w ln(score + 1)) / sum(w)) over the cases that ran; None if that is not known."""
     ran = [row for row in rows if row.n]
     total = sum(row.weight for row in ran)
-    if not total or any(row.score is None for row in ran):
+    if not total or any(row.score is None and row.fail < row.n for row in ran):
         return None
     return math.exp(sum(row.weight * math.log1p(row.score or 0) for row in ran) / total)
 
