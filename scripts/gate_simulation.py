@@ -99,7 +99,7 @@ def compare(
 
 def judge(name: str, gate: Gate, benchmarks: list[Benchmark], gates: int, seed: int) -> bool:
     rng, met = random.Random(seed), True
-    for tolerance in (5, 2):
+    for tolerance, slowdown in ((5, 0.1), (2, 0.04)):
         rules = verdict.Rules(tolerance, tolerance, CASES)
         runs = [
             Counter(gate(case, 0, rules, rng) for case in rng.choices(benchmarks, k=CASES))
@@ -107,22 +107,19 @@ def judge(name: str, gate: Gate, benchmarks: list[Benchmark], gates: int, seed: 
         ]
         failed = sum("regressed" in run for run in runs)
         unsure = sum(run["inconclusive"] for run in runs) / gates / CASES
+        shares = {
+            case.name: fmean(gate(case, slowdown, rules, rng) == "regressed" for _ in range(gates))
+            for case in benchmarks
+            if case.is_steady
+        }
+        least = ", ".join(f"{n} {shares[n]:.0%}" for n in sorted(shares, key=shares.__getitem__)[:3])
         print(
             f"{name}, tolerance {tolerance}%: {failed} of {gates} gates fail falsely; "
-            f"{unsure:.1%} of cases are inconclusive"
+            f"{unsure:.1%} of cases are inconclusive; a slowdown of {slowdown:.0%} in a steady "
+            f"case is caught in {fmean(shares.values()):.1%} (least: {least})"
         )
-        met &= failed <= 0.01 * gates
-    shares = {
-        case.name: fmean(gate(case, 0.04, rules, rng) == "regressed" for _ in range(gates))
-        for case in benchmarks
-        if case.is_steady
-    }
-    worst, share = min(shares, key=shares.__getitem__), fmean(shares.values())
-    print(
-        f"{name}, tolerance 2%: a 4% slowdown of a steady case is caught in {share:.1%} "
-        f"(least: {worst}, {shares[worst]:.1%})"
-    )
-    return met and share >= 0.95
+        met &= failed <= 0.01 * gates and fmean(shares.values()) >= 0.95
+    return met
 
 
 def main() -> int:

@@ -16,11 +16,12 @@ from pytest_gpubench import options
 from pytest_gpubench.devices import inventory, leases
 from pytest_gpubench.devices.backend import Backend, Inventory
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.gate import offline
+from pytest_gpubench.gate import offline, runs
+from pytest_gpubench.gate.baseline import Baseline
 from pytest_gpubench.launch.template import Template, TemplateLost
 from pytest_gpubench.report import github, markdown, terminal
 from pytest_gpubench.report.text import UNKNOWN, printable, table
-from pytest_gpubench.results.baseline import Baseline, files_named, read_measured
+from pytest_gpubench.results.record import Run
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -53,21 +54,34 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(given: argparse.Namespace) -> int:
-    tolerances = options.tolerance(given.tolerance), options.tolerance(given.memory_tolerance)
     report = options.report_path(given.markdown) if given.markdown else None
-    named = [path for name in given.base for path in files_named(name)]
-    # A folder of runs may hold the new one too.
-    paths = [path for path in named if path.resolve() != given.new.resolve()]
-    if not paths:
-        raise UserError(f"{given.new} cannot be its own baseline")
-    base, new = Baseline(paths), read_measured(given.new)
-    strict, allow = given.fail_inconclusive, given.allow_mismatch
-    run = offline.compare(base, new, *tolerances, fail_inconclusive=strict, allow_mismatch=allow)
+    try:
+        run = _judged(given)
+    except UserError as error:
+        markdown.publish(markdown.failure(str(error)), report, "--markdown", os.environ)
+        raise
     lines = [line.text for line in terminal.comparison(run, shutil.get_terminal_size().columns)]
     lines += github.commands(run, Path.cwd(), os.environ)
     print("\n".join(lines).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
     markdown.publish(markdown.summary(run), report, "--markdown", os.environ)
     return run.exit_code or 0
+
+
+def _judged(given: argparse.Namespace) -> Run:
+    tolerances = options.tolerance(given.tolerance), options.tolerance(given.memory_tolerance)
+    new = runs.read_measured(given.new)
+
+    def is_earlier(run: Run) -> bool:
+        """A folder may hold the new run too, under another name."""
+        return run.started_at <= new.started_at and run.cases != new.cases
+
+    sources = [source for name in given.base for source in runs.named(name, is_earlier)]
+    sources = [source for source in sources if Path(source.path).resolve() != given.new.resolve()]
+    if not sources:
+        raise UserError(f"{given.new} cannot be its own baseline")
+    strict, allow = given.fail_inconclusive, given.allow_mismatch
+    base = Baseline(sources)
+    return offline.compare(base, new, *tolerances, fail_inconclusive=strict, allow_mismatch=allow)
 
 
 def _devices(_: argparse.Namespace) -> int:

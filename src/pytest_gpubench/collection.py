@@ -110,7 +110,7 @@ class Collection:
         runner, size = self._runner, self._plan.sweep.size
         selected = [target_of(item, case, size) for item, case in _cases(items)]
         left_out = sorted(set(self._collected) - {target.blank.id for target in selected})
-        runner.selection = selection_of(self._config, self._options.precision, left_out)
+        runner.selection = selection_of(self._config, self._options.precision, left_out, items)
         if (settled := settled_base(self._config)) is None:
             return []
         from pytest_gpubench.gate.base import judge_for

@@ -239,7 +239,10 @@ def _given(config: pytest.Config, name: str) -> tuple[Any, str, Path]:
     """The value, what it was called, and the folder that a path in it starts from."""
     if (value := config.getoption(f"gpubench_{name}")) is not None:
         return value, _flag(name), config.invocation_params.dir
-    return internals.ini_value(config, f"gpubench_{name}"), f"gpubench_{name}", config.rootpath
+    value = internals.ini_value(config, f"gpubench_{name}")
+    # So that `-o gpubench_compare=` turns the ini file's gate off.
+    is_off = name in ("compare", "against") and not value
+    return None if is_off else value, f"gpubench_{name}", config.rootpath
 
 
 def _runs(value: Any, source: str, folder: Path) -> Iterator[str]:

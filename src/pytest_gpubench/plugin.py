@@ -63,9 +63,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    # A gate has to miss the baseline's cases also where none is left.
+    # These two have something to say also where no benchmark is found.
     config = collector.config
-    if RANK not in config.stash and config.stash[_OPTIONS].gated:
+    if RANK not in config.stash and (
+        config.stash[_OPTIONS].gated or config.getoption("benchmark_only", False)
+    ):
         _collection(config)
 
 

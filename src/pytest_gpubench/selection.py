@@ -13,10 +13,14 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_gpubench import internals
-from pytest_gpubench.results.baseline import key_of
 from pytest_gpubench.results.record import CaseResult, Location, Selection, Settings
 
 _PACKAGE = Path(__file__).parent
+
+
+def key_of(case_id: str) -> str:
+    """A case's identity less its size, which may differ if that was asked for."""
+    return case_id.rpartition("@")[0]
 
 
 def stored_path(path: Path, root: Path) -> str:
@@ -37,13 +41,17 @@ def targets(config: pytest.Config) -> Iterator[tuple[Path, str]]:
 
 
 def selection_of(
-    config: pytest.Config, precisions: tuple[str, ...] | None, left_out: Iterable[str]
+    config: pytest.Config,
+    precisions: tuple[str, ...] | None,
+    left_out: Iterable[str],
+    items: Iterable[pytest.Item],
 ) -> Selection:
     def stored(option: str) -> tuple[str, ...]:
         paths = (config.invocation_params.dir / name for name in config.getoption(option) or ())
         return tuple(stored_path(path, config.rootpath) for path in paths)
 
-    failed = config.cache.get("cache/lastfailed", {}) if config.getoption("lf", False) else None
+    # With none of these left, --lf runs everything.
+    failed = config.cache.get("cache/lastfailed", {}) if config.getoption("lf", False) else {}
     return Selection(
         paths=tuple(stored_path(path, config.rootpath) + rest for path, rest in targets(config)),
         ignored=stored("ignore"),
@@ -52,7 +60,7 @@ def selection_of(
         keyword=config.getoption("keyword").strip(),
         marks=config.getoption("markexpr").strip(),
         precisions=precisions,
-        only=tuple(failed) if failed else None,
+        only=tuple(failed) if any(item.nodeid in failed for item in items) else None,
         left_out=tuple(left_out),
     )
 
@@ -72,14 +80,21 @@ def absent(
     known = {*(key_of(case.id) for case in present), *map(key_of, selection.left_out)}
     # The baseline may have had another rootdir.
     files = {_module(case): case.location for case in present if case.location}
+    families = set(map(_family, present))
     for case in before:
-        swept_away = case.gpus in swept_before and case.gpus not in (1, *settings.gpus)
+        # A case of one device is the sweep's only if it is there at another count.
+        swept = case.gpus > 1 or (len(set(swept_before)) > 1 and _family(case) in families)
+        swept_away = swept and case.gpus in swept_before and case.gpus not in settings.gpus
         swept_away |= case.batch_size not in (settings.batch_sizes or [case.batch_size])
         if key_of(case.id) not in known and not swept_away:
             place = _place(case, files.get(_module(case)))
             kept = case.precision in (selection.precisions or [case.precision])
             if kept and _covers(selection, place):
                 yield replace(case, location=place)
+
+
+def _family(case: CaseResult) -> tuple[object, ...]:
+    return case.id.partition("[")[0], case.precision, case.batch_size, case.variant
 
 
 def _module(case: CaseResult) -> str:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pytest_gpubench.results.record import Run
 
 _REFUSAL = "gpubench_refusal"
-_REFUSED = pytest.StashKey[bool]()
+_REFUSED = pytest.StashKey[str]()
 _SHARED = pytest.StashKey[dict[str, str]]()
 
 
@@ -49,7 +49,7 @@ def refuse(session: pytest.Session, message: str) -> None:
     """End the run with one line. A worker cannot raise: xdist would call that a crash."""
     output = getattr(session.config, "workeroutput", None)
     if output is None:
-        session.config.stash[_REFUSED] = True
+        session.config.stash[_REFUSED] = message
         raise pytest.UsageError(message)
     output[_REFUSAL] = message
 
@@ -84,6 +84,7 @@ class Session:
             try:
                 _shared(self._config)["gpubench_base"] = settle(self._config, self._options)
             except UserError as error:
+                self._publish_failure(str(error))
                 raise pytest.UsageError(str(error)) from None
             _interrupt_on_sigterm(self._config)
         self._start_early()
@@ -155,7 +156,8 @@ class Session:
             if self._ledger:
                 self._conclude(session, self._ledger)
             elif self._options.gated:
-                self._report_no_case()
+                refusals = [*self._errors, self._config.stash.get(_REFUSED, None)]
+                self._publish_failure(refusals[0])
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
@@ -201,12 +203,12 @@ class Session:
             run = ledger.run(session.exitstatus, complete)
         self._run = ledger.store(run)
 
-    def _report_no_case(self) -> None:
-        """An earlier run's table must not be left to be posted as this one's."""
-        from pytest_gpubench.report.markdown import NO_CASE, publish
+    def _publish_failure(self, reason: str | None) -> None:
+        from pytest_gpubench.report import comparisons, markdown
 
+        options, text = self._options, markdown.failure(reason or comparisons.NOTHING)
         try:
-            publish(NO_CASE, self._options.markdown, "--gpubench-markdown", self._options.environ)
+            markdown.publish(text, options.markdown, "--gpubench-markdown", options.environ)
         except UserError as error:
             self._errors.append(str(error))
 

@@ -19,6 +19,12 @@ BENCH = """
         from model import core
         pace.run(gpubench, core.RATE)
 """
+SPAWNING = """
+    def test_spawned(gpubench):
+        import multiprocessing
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pace.run(gpubench, pool.apply(eval, ["__import__('model.core').core.RATE"]))
+"""
 PACKAGING = """
     [project]
     name = "model"
@@ -38,9 +44,9 @@ def environment(folder):
     return folder / "bin/python", site
 
 
-def slowed(project, package):
+def slowed(project, package, bench=BENCH):
     project.write(f"{package}/__init__.py", "").write(f"{package}/core.py", "RATE = 1000")
-    project.write("benches/pace.py", PACE).bench(BENCH, "benches/test_bench.py")
+    project.write("benches/pace.py", PACE).bench(bench, "benches/test_bench.py")
     project.write(".gitignore", "build/\n*.egg-info\n__pycache__\n*.so\ndata/")
     commit(project.path)
     return project.write(f"{package}/core.py", "RATE = 20")
@@ -59,12 +65,14 @@ def test_a_src_layout_on_a_path_file_is_taken_from_the_base(project, tmp_path):
 @pytest.mark.parametrize("mode", ["lenient", "strict"])
 def test_an_editable_install_by_setuptools_is_taken_from_the_base(project, tmp_path, mode):
     project.python, _ = environment(tmp_path / "env")
-    slowed(project.write("pyproject.toml", PACKAGING), "lib/code")
+    slowed(project.write("pyproject.toml", PACKAGING), "lib/code", BENCH + SPAWNING)
     install = [project.python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "-e."]
     settings = f"--config-settings=editable_mode={mode}"
     subprocess.run([*install, settings], cwd=project.path, check=True, capture_output=True)
-    result = against(project, project.path / "benches/test_bench.py::test_model")
-    assert verdicts(result) == {"model": "regressed"}
+    file = project.path / "benches/test_bench.py"
+    names = ["model", "spawned"] if mode == "lenient" else ["model"]
+    result = against(project, *(f"{file}::test_{name}" for name in names))
+    assert verdicts(result) == dict.fromkeys(names, "regressed")
 
 
 def test_an_installed_copy_of_changed_code_stops_the_gate(project, tmp_path):
@@ -111,11 +119,11 @@ def test_the_base_has_ignored_data_and_its_own_code_in_a_subprocess(project, tmp
     assert not list((tmp_path / "temp").glob("gpubench-*"))
 
 
-def test_a_gate_with_only_new_cases_fails_in_junit_too(project):
+def test_a_gate_whose_base_collects_nothing_fails_in_junit_too(project):
     project.write("test_bench.py", "import no_such_module")
     commit(project.path)
     result = against(project.bench("def test_a(gpubench): gpubench(time.sleep, 0.001)"))
-    assert (result.code, verdicts(result)) == (1, {"a": "new"})
+    assert (result.code, verdicts(result)) == (1, {"a": "inconclusive"})
     assert "No module named 'no_such_module'" in result.section("Gate")
     assert '<failure message="The gate compared nothing' in result.junit_text
 
@@ -142,12 +150,17 @@ def test_another_environment_is_a_base(project, tmp_path):
     assert verdicts(result) == {"model": "regressed"}
     assert result.run["gate"]["differences"] == ["model 2.4.1 -> 2.5.1"]
 
+    project.write("model/__init__.py", "").write("model/core.py", "RATE = 20")
+    shadowed = project.run(*QUICK, "--gpubench-against=../old")
+    assert (shadowed.code, verdicts(shadowed)) == (1, {"model": "missing"})
+    assert "the base has its own model" in shadowed.out
+
 
 def test_an_environment_that_cannot_be_a_base_is_refused(project, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     project.env.pop("PYTHONPATH", None)
     causes = {
-        tmp_path / "bare": "-m pip install pytest-gpubench==",
+        tmp_path / "bare": "bare/bin/python -m pip install ",
         sys.executable: "is the environment that pytest runs in",
         tmp_path / "absent": "neither a python nor a folder",
         "": "it is empty",

@@ -41,7 +41,9 @@ def test_the_commands_fail_a_slow_change_in_a_shallow_clone(project, tmp_path, e
     git(tmp_path, "clone", f"--depth={depth}", project.path.as_uri(), "clone")
     project.env["PATH"] = f"{Path(sys.executable).parent}:{project.env['PATH']}"
     project.env["PYTEST_ADDOPTS"] = " ".join(QUICK)
-    done = subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path / "clone", env=project.env)
+    done = subprocess.run(
+        ["sh", "-ec", "\n".join(commands)], cwd=tmp_path / "clone", env=project.env
+    )
     assert done.returncode == 1
     assert "**regressed**" in (tmp_path / "clone/gate.md").read_text()
     assert "<failure" in (tmp_path / "clone/gate.xml").read_text()

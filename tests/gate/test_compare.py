@@ -37,7 +37,8 @@ def test_a_baseline_that_cannot_be_one_gets_one_line_before_anything_runs(projec
         "is damaged": base_text[:500],
         "upgrade": edited(base_text, lambda run: run.update(version=99)),
         "not a run": '{"benchmarks": []}',
-        "no case passed": edited(base_text, lambda run: run.update(cases=[])),
+        "was cut short": edited(base_text, lambda run: run.update(complete=False)),
+        "no measured case": edited(base_text, lambda run: run.update(cases=[])),
         "size full -> tiny": edited(base_text, lambda run: run["settings"].update(size="full")),
         "cpu Z80 ->": edited(base_text, lambda run: run["host"].update(cpu="Z80")),
     }
@@ -46,8 +47,10 @@ def test_a_baseline_that_cannot_be_one_gets_one_line_before_anything_runs(projec
         line = refusal(project.write("bad.json", text).pytest("--gpubench-compare=bad.json"))
         assert cause in line
         assert "bad.json" in line
-    assert "No such file" in refusal(project.pytest("--gpubench-compare=absent.json"))
-    assert "no finished run" in refusal(project.pytest("--gpubench-compare=latest"))
+    options = ("--gpubench-compare=absent.json", "--gpubench-markdown=comment.md")
+    assert "No such file" in refusal(project.write("comment.md", "PASS").pytest(*options))
+    assert "No such file" in project.read("comment.md")
+    assert "has no run with this hardware" in refusal(project.pytest("--gpubench-compare=latest"))
     assert not (project.path / "collected").exists()
 
 
@@ -91,6 +94,7 @@ def test_latest_passes_over_a_run_that_failed_its_gate(project, base_text):
         result = project.run(*WIDE)
         assert verdicts(result) == {"a": "regressed"}
         assert result.run["gate"]["baseline"].startswith("0.json")
+    assert project.run(*WIDE, "-o", "gpubench_compare=").run["gate"] is None
 
 
 def test_one_slow_process_is_cleared_with_the_other_cases_paused(project):
@@ -137,5 +141,6 @@ def test_a_gate_that_compared_nothing_fails(project, workers):
 
 def test_a_deleted_file_is_missing(project):
     (project.path / "test_bench.py").unlink()
-    result = project.run("--gpubench-compare=base.json")
+    project.write(".pytest_cache/v/cache/lastfailed", '{"gpubench::gate": true}')
+    result = project.run("--gpubench-compare=base.json", "--lf")
     assert (result.code, verdicts(result)) == (1, {"a": "missing"})

@@ -133,3 +133,10 @@ def test_nothing_in_common_fails_and_bad_input_is_refused(compare):
     assert "compared nothing" in out
     code, out = compare(b"[", run(steady("a", 1)))
     assert (code, out.count("\n")) == (4, 1)
+
+
+def test_a_folder_that_holds_the_new_run_too_does_not_dilute_its_baseline(project, capsys):
+    for name, rate in (("runs/1.json", 100), ("runs/2.json", 50), ("new.json", 50)):
+        project.write(name, msgspec.json.encode(run(steady("a", rate))).decode())
+    assert main(["compare", str(project.path / "runs"), str(project.path / "new.json")]) == 1
+    assert "+100%" in capsys.readouterr().out

@@ -83,7 +83,7 @@ EXPECTED = {
     "fatter": "regressed",
     "breaks": "regressed",
     "breaks_xfail": "regressed",
-    "mended": "new",
+    "mended": "inconclusive",
     "marked": "missing",
     "skips": "missing",
     "never": None,
@@ -120,6 +120,8 @@ def gated(request, new_project):
         *["--gpubench-tolerance=400"] * (mode == "compare"),
         "--gpubench-max-failure-rate=100",
         "--gpubench-markdown=comment.md",
+        # pytest-benchmark runs git describe, which refreshes the index.
+        "-pno:benchmark",
         "-k",
         "not unwanted",
     )
@@ -128,11 +130,12 @@ def gated(request, new_project):
 
 
 def test_each_case_gets_its_verdict(gated):
-    found = verdicts(gated)
+    found, expected = verdicts(gated), dict(EXPECTED)
     if gated.mode == "compare":
         # One stored process on a busy machine may prove too little.
-        assert found.pop("same") in ("unchanged", "inconclusive")
-    assert found == {name: EXPECTED[name] for name in EXPECTED if name in found or name != "same"}
+        expected |= {"same": "inconclusive"} if found["same"] == "inconclusive" else {}
+        expected["mended"] = "new"
+    assert found == expected
 
 
 def test_the_exit_code_and_junit_agree_with_the_verdicts(gated):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.project import refusal
+
 BENCHES = """
     @pytest.mark.benchmark(group="sleep")
     @pytest.mark.gpubench(batch_size=4, gpus="all")
@@ -61,3 +63,8 @@ def test_disable_runs_one_step_and_gives_no_figure(project):
     assert not {"gpubench.perf", "gpubench.score"} & result.properties("ours").keys()
     (project.path / "run.json").rename(project.path / "smoke.json")
     assert "measured nothing" in project.pytest("--gpubench-compare=smoke.json").out
+
+
+def test_only_under_xdist_is_still_refused_where_nothing_would_be_timed(project):
+    project.write("test_theirs.py", "def test_theirs(benchmark): benchmark(int)")
+    assert "needs a gpubench case" in refusal(project.pytest("-n1", "--benchmark-only"))

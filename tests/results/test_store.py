@@ -39,6 +39,13 @@ def test_the_sample_journal_of_format_1_opens_whole():
     assert read_run(SAMPLE.with_suffix(".jsonl")).cases == read_run(SAMPLE).cases
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_journal_that_was_saved_anew_reads_the_same(tmp_path, encoding):
+    text = SAMPLE.with_suffix(".jsonl").read_text()
+    (tmp_path / "run.jsonl").write_text(text, encoding=encoding, newline="\r\n")
+    assert read_run(tmp_path / "run.jsonl").cases == read_run(SAMPLE).cases
+
+
 def test_a_journal_cut_anywhere_gives_the_cases_before_the_cut(journal, tmp_path):
     for each in CASES:
         journal.add(each)

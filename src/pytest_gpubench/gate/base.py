@@ -16,12 +16,13 @@ from pytest_gpubench.gate.checkout import Checkout
 from pytest_gpubench.gate.environment import Environment
 from pytest_gpubench.gate.judge import Judge
 from pytest_gpubench.gate.paired import PairedJudge
+from pytest_gpubench.gate.runs import Source
 from pytest_gpubench.gate.stored import StoredJudge, choose_runs
 from pytest_gpubench.launch.executor import Executor
 from pytest_gpubench.options import Options
 from pytest_gpubench.plan import make_plan
 
-_Base = list[str] | Checkout | Environment
+_Base = list[Source] | Checkout | Environment
 
 
 def settle(config: pytest.Config, options: Options) -> str:
@@ -59,7 +60,7 @@ def _other_side(config: pytest.Config, name: str) -> Checkout | Environment:
         if python is None:
             raise
         return environment.environment_of(python, name)
-    commit = git.commit_of(tree, name)
+    commit = git.resolve(tree, name)
     if commit and python:
         raise UserError(f"{name} is both a git ref and an environment: write {name}^0 or ./{name}")
     if python:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from pytest_gpubench.gate.provenance import Provenance
 from pytest_gpubench.launch.executor import Executor
-from pytest_gpubench.launch.imported import is_installed
+from pytest_gpubench.launch.imported import editable_packages, is_installed
 from pytest_gpubench.launch.messages import Origin
 
 
@@ -27,9 +28,12 @@ class Checkout(Struct, tag=True, kw_only=True, dict=True):
         if config.inipath and self._moved(str(config.inipath)) == str(config.inipath):
             # From the copy, pytest cannot find a file above the repository.
             args[:0] = ["-c", str(config.inipath), f"--rootdir={self.folder}"]
-        path = [self._moved(os.path.join(own.folder, entry)) for entry in own.sys_path]  # noqa: PTH118
+        path = [self._entry(entry, own.folder) for entry in own.sys_path]
         # For the interpreters that a benchmark starts itself.
         inherited = [entry for entry in path if Path(entry).is_relative_to(self.folder)]
+        if links := self._link_editables():
+            path.append(links)
+            inherited.append(links)
         inherited += map(self._moved, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
         folder = self._moved(own.folder)
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -60,6 +64,21 @@ class Checkout(Struct, tag=True, kw_only=True, dict=True):
     @cached_property
     def _provenance(self) -> Provenance:
         return Provenance(Path(self.tree), Path(self.folder))
+
+    def _entry(self, entry: str, start: str) -> str:
+        """Of `sys.path`, where setuptools also keeps a key for its namespace packages."""
+        return entry if entry.endswith("__path_hook__") else self._moved(str(Path(start, entry)))
+
+    def _link_editables(self) -> str | None:
+        """A folder that has the base's packages under the names that an install's finder gives."""
+        links = Path(f"{self.folder}-editable")
+        for name, place in editable_packages().items():
+            if (moved := self._moved(place)) != place and "." not in name:
+                suffix = "" if Path(moved).is_dir() else ".py"
+                links.mkdir(exist_ok=True)
+                with suppress(FileExistsError):
+                    (links / f"{name}{suffix}").symlink_to(f"{moved}{suffix}")
+        return str(links) if links.is_dir() else None
 
     def _argument(self, arg: str, config: pytest.Config) -> str:
         option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import json
 import os
 import shlex
 import subprocess
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.gate import interpreter
 from pytest_gpubench.gate.interpreter import Interpreter
+from pytest_gpubench.gate.provenance import same_file
 from pytest_gpubench.launch.executor import Executor
 from pytest_gpubench.launch.imported import is_installed
 from pytest_gpubench.launch.messages import Origin
@@ -60,6 +62,30 @@ class Environment(msgspec.Struct, tag=True, kw_only=True):
         for name, file in modules.items():
             if is_installed(file) and file.startswith(only_own):
                 return f"the base imported {name} from this run's own environment, {file}"
+            if (
+                name.isidentifier()
+                and not is_installed(file)
+                and (own := self._shadowed(name, file))
+            ):
+                return (
+                    f"the base has its own {name} at {own}, but imported {file}: keep the project "
+                    "off the import path, as a src layout or --import-mode=importlib does"
+                )
+        return None
+
+    def _shadowed(self, name: str, file: str) -> Path | None:
+        """The environment's own version of a module, if the one in use differs from it."""
+        used = Path(file)
+        is_package = used.name == "__init__.py"
+        ours = [*used.parent.rglob("*.py"), *used.parent.rglob("*.so")] if is_package else [used]
+        places = [Path(entry, name) for entry in self.base.sys_path]
+        places += [Path(self.base.editable[name])] if name in self.base.editable else []
+        for place in places:
+            top = place if is_package else place.parent
+            pairs = [(path, top / path.relative_to(used.parent)) for path in ours]
+            # Some packages install a stray `tests` of their own.
+            if sum(copy.is_file() for _, copy in pairs) > len(pairs) / 2:
+                return None if all(same_file(*pair) for pair in pairs) else place
         return None
 
     def differences(self, executor: Executor) -> list[str]:
@@ -78,9 +104,8 @@ def python_at(path: Path) -> Path | None:
 
 
 def environment_of(python: Path, name: str) -> Environment:
-    version = importlib.metadata.version("pytest-gpubench")
     install = [str(python), "-m", "pip", "install"]
-    advice = shlex.join([*install, f"pytest-gpubench=={version}"])
+    advice = shlex.join([*install, _own_source()])
     try:
         base = _describe(str(python))
     except UserError as error:
@@ -89,10 +114,18 @@ def environment_of(python: Path, name: str) -> Environment:
     if base.prefix == own.prefix:
         raise UserError(f"{name} is the environment that pytest runs in; give the other one")
     if base.digest != own.digest:
-        raise UserError(f"{name} has another pytest-gpubench, and needs the same: {advice}")
+        replacing = f"{advice} --force-reinstall --no-deps"
+        raise UserError(f"{name} has another pytest-gpubench, and needs the same: {replacing}")
     if "torch" not in base.host.packages:
         raise UserError(f"{name} has no torch: {shlex.join([*install, 'torch'])}")
     return Environment(label=f"the environment {name}", python=str(python), base=base, own=own)
+
+
+def _own_source() -> str:
+    """What pip would be given to install this very plugin."""
+    plugin = importlib.metadata.distribution("pytest-gpubench")
+    url = json.loads(plugin.read_text("direct_url.json") or "{}").get("url", "")
+    return url if url.startswith("file:") else f"pytest-gpubench=={plugin.version}"
 
 
 def _describe(python: str) -> Interpreter:

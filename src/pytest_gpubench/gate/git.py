@@ -20,7 +20,7 @@ _PLAIN = (
     "core.splitIndex=false",
     "index.sparse=false",
 )
-_CACHES = re.compile(r"(^|/)(__pycache__|\.gpubench|\.benchmarks|\.\w+_cache)(/|$)|\.pyc$")
+_CACHES = re.compile(r"(^|/)(__pycache__|\.gpubench|\.(pytest|mypy|ruff)_cache)(/|$)|\.pyc$")
 
 
 def top_of(folder: Path) -> Path:
@@ -35,30 +35,41 @@ def commit_of(tree: Path, ref: str) -> str | None:
         return None
 
 
+def resolve(tree: Path, ref: str) -> str | None:
+    """As in `git switch`, a branch that only the remote has will do."""
+    remote = _remote(tree)
+    return commit_of(tree, ref) or (commit_of(tree, f"{remote}/{ref}") if remote else None)
+
+
 def how_to_get(tree: Path, ref: str) -> str:
     """Why the clone does not have this commit, and the command that fetches it."""
+    if ".." in ref:
+        return f"{ref} is a range; for the fork point, give $(git merge-base BRANCH HEAD)"
     shallow = _git(tree, "rev-parse", "--is-shallow-repository") == "true"
     problem = f"this {'shallow ' * shallow}clone has no commit {ref}"
-    name = re.split(r"[~^]", ref)[0]
-    remotes = _git(tree, "remote").split()
-    if not remotes or name.startswith("-") or (commit_of(tree, name) and not shallow):
+    name, remote = re.split(r"[~^]", ref)[0], _remote(tree)
+    if not remote or name.startswith("-") or (resolve(tree, name) and not shallow):
         return f"{problem}. These are the ones that it has: git log --oneline --all"
-    remote, _, branch = name.partition("/")
-    if remote not in remotes:
-        remote, branch = "origin" if "origin" in remotes else remotes[0], ""
-    fetch = ["git", "fetch", *["--depth=1" if name == ref else "--unshallow"] * shallow, remote]
-    if branch:
-        fetch.append(f"+{branch}:refs/remotes/{name}")
+    named, _, branch = name.removeprefix("refs/remotes/").partition("/")
+    depth = ["--depth=1" if name == ref else "--unshallow"] * shallow
+    if branch and named in _git(tree, "remote").split():
+        fetch = [*depth, named, f"+{branch}:refs/remotes/{named}/{branch}"]
     elif re.fullmatch(r"[0-9a-f]{40,}", name):
-        fetch.append(name)
-    elif commit_of(tree, name) or re.fullmatch(r"[0-9a-f]{7,}", name):
-        fetch[2:] = [*["--unshallow"] * shallow, remote]
-    elif commit_of(tree, f"{remote}/{ref}"):
-        create = shlex.join(["git", "branch", name, f"{remote}/{name}"])
-        return f"{problem}. Give {remote}/{ref}, or run: {create}"
+        fetch = [*depth, remote, name]
+    elif name.startswith("refs/"):
+        fetch = [*depth, remote, f"{name}:{name}"]
     else:
-        fetch += ["tag", name] if re.match(r"v?\d+\.\d", name) else [f"{name}:{name}"]
-    return f"{problem}. Fetch it with: {shlex.join(fetch)}"
+        # It may be a branch, a tag or the start of a hash.
+        everything = f"+refs/heads/*:refs/remotes/{remote}/*"
+        fetch = [*["--unshallow"] * shallow, "--tags", remote, everything]
+    return f"{problem}. If the remote has it, this gets it: {shlex.join(['git', 'fetch', *fetch])}"
+
+
+def is_ignored(tree: Path, file: Path) -> bool:
+    try:
+        return bool(_git(tree, "check-ignore", "--", str(file)))
+    except UserError:
+        return False
 
 
 def export(tree: Path, commit: str, folder: Path) -> None:
@@ -82,6 +93,11 @@ def export(tree: Path, commit: str, folder: Path) -> None:
         if not (_CACHES.search(name) or os.path.lexists(link) or _is_blocked(link, folder)):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(tree / name)
+
+
+def _remote(tree: Path) -> str | None:
+    remotes = _git(tree, "remote").split()
+    return "origin" if "origin" in remotes else next(iter(remotes), None)
 
 
 def _keep_outer_target(link: Path, original: Path, tree: Path) -> None:

@@ -10,12 +10,14 @@ import msgspec
 
 import pytest_gpubench
 from pytest_gpubench.host import describe_host
+from pytest_gpubench.launch.imported import editable_packages
 from pytest_gpubench.results.record import Host
 
 
 class Interpreter(msgspec.Struct, kw_only=True):
     prefix: str
     sys_path: list[str]
+    editable: dict[str, str]
     plugin: str
     """The plugin's folder."""
     digest: str
@@ -31,6 +33,7 @@ def describe() -> Interpreter:
     return Interpreter(
         prefix=str(Path(sys.prefix).resolve()),
         sys_path=sys.path,
+        editable=editable_packages(),
         plugin=str(plugin),
         digest=digest.hexdigest(),
         host=describe_host(Path("/"), {}),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from pytest_gpubench.results import baseline, sequence, verdict
-from pytest_gpubench.results.baseline import Baseline, Present, key_of
+from pytest_gpubench.gate import baseline
+from pytest_gpubench.gate.baseline import Baseline, Present
+from pytest_gpubench.results import sequence, verdict
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Run
-from pytest_gpubench.selection import absent
+from pytest_gpubench.selection import key_of
 
 
 def compare(
@@ -33,8 +34,7 @@ def compare(
             return sequence.advised(base.compare(case, measured, rules), paired=False)
         return verdict.of_unmeasured(case, base.passed(key_of(case.id)))
 
-    passed = (case for key, case in base.cases.items() if base.passed(key))
-    gone = absent(passed, base.latest.settings.gpus, cases, new.selection, new.settings)
+    gone = base.absent_from(cases, new.selection, new.settings)
     why = verdict.GONE if new.complete else "the run ended before it"
     cases += [replace(verdict.blank_of(case), reason=why) for case in gone]
     compared = tuple(replace(case, comparison=judged(case)) for case in cases)

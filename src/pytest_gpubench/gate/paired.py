@@ -17,11 +17,10 @@ from pytest_gpubench.launch.conclusion import Conclusion
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.launch.messages import Survey, Surveyed
 from pytest_gpubench.results import sequence, shift, verdict
-from pytest_gpubench.results.baseline import key_of
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Measurement, Selection
 from pytest_gpubench.results.secrets import redact
 from pytest_gpubench.results.stopping import PAIRED_LIMITS
-from pytest_gpubench.selection import absent
+from pytest_gpubench.selection import absent, key_of
 from pytest_gpubench.target import Target
 
 _FLAG = "--gpubench-against"
@@ -70,7 +69,7 @@ class PairedJudge:
                 return Judged(conclusion)
             if base and self.passed_before(target):
                 return Judged(conclusion, verdict.of_other_unit(base.blank, case))
-            return Judged(conclusion, Comparison(verdict="new", reason=self._why_new(case)))
+            return Judged(conclusion, self._without_base(case))
         with self._executor.lease(target) as lease:
             return self._alternate(base, target, lease)
 
@@ -121,10 +120,13 @@ class PairedJudge:
     def _can_run(self, base: Target) -> bool:
         return not self._plan.lack_of_hardware(base.blank.gpus, base.blank.precision)
 
-    def _why_new(self, case: CaseResult) -> str | None:
+    def _without_base(self, case: CaseResult) -> Comparison:
         node_id = case.location.node_id if case.location else ""
-        errors = (text for name, text in self._found.errors.items() if node_id.startswith(name))
-        return next((f"the base cannot collect it: {redact(text)}" for text in errors), None)
+        for name, error in self._found.errors.items():
+            if node_id.startswith(name):
+                reason = f"the base cannot collect it: {redact(error)}"
+                return Comparison(verdict="inconclusive", reason=reason)
+        return Comparison(verdict="new")
 
     def _survey(self) -> Surveyed:
         origin, template = self._origin, self._executor.start(self._origin)
@@ -146,10 +148,9 @@ class PairedJudge:
 
 
 def _cut_short(so_far: Comparison, base: Conclusion, passes: int) -> Comparison:
-    """The verdict where the base did not pass."""
-    how = "skipped" if base.outcome == "skipped" else f"ended in {base.outcome}"
+    """Where the base did not pass. That may be the fault of its copy, and so it is not `new`."""
     cause = base.message.partition("\n")[0]
-    if not passes:
-        return Comparison(verdict="new", reason=f"the base {how}: {cause}")
-    reason = f"the base passed, and then {how}; run the gate again: {cause}"
+    if base.outcome == "skipped" and not passes:
+        return Comparison(verdict="new", reason=f"the base skips it: {cause}")
+    reason = f"the base {'passed, and then ' * bool(passes)}did not pass: {cause}"
     return replace(so_far, verdict="inconclusive", reason=reason)

@@ -6,15 +6,20 @@ import filecmp
 import importlib.metadata
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
+from pytest_gpubench.gate import git
 from pytest_gpubench.launch.imported import is_installed
 
+_BUILD_FILES = ("setup.py", "CMakeLists.txt", "meson.build", "Cargo.toml")
 _COMPILED_SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|cuh|h|hpp|hip|pyx|pxd|rs|f90)")
+# The plugin is the instrument, and is the same on both sides.
+_PLUGIN = Path(__file__).resolve().parent.parent
 _LIBRARY = re.compile(r".*\.so[.\d]*")
 _ENVIRONMENT = "install the base in an environment of its own, and give that in place of the ref"
 
@@ -27,28 +32,29 @@ class Provenance:
     def problem(self, modules: Mapping[str, str], whole: bool) -> str | None:
         """`whole` says that these are all the modules of a case that has passed."""
         for name, file in modules.items():
-            # The plugin is the instrument, and is the same on both sides.
-            if (name, file) not in self._cleared and name.partition(".")[0] != "pytest_gpubench":
+            if (name, file) not in self._cleared:
                 package = modules.get(name.partition(".")[0], "")
                 if found := self._check(name, Path(os.path.realpath(file)), Path(package)):
                     return found
                 self._cleared.add((name, file))
-        if whole and not any(Path(file).is_relative_to(self._base) for file in modules.values()):
+        files = (Path(os.path.realpath(file)) for file in modules.values())
+        if whole and not any(file.is_relative_to(self._base) for file in files):
             return f"the case imports nothing from {self._tree}, so both sides run the same code"
         return None
 
     def _check(self, name: str, file: Path, package: Path) -> str | None:
-        if file.is_relative_to(self._base):
+        if file.is_relative_to(self._base) or file.is_relative_to(_PLUGIN):
             return None
-        inside = file.relative_to(self._tree) if file.is_relative_to(self._tree) else None
-        in_tree = inside is not None and not is_installed(str(inside))
-        if _LIBRARY.fullmatch(file.name) and (in_tree or package.is_relative_to(self._base)):
-            if self._changed_compiled:
+        in_tree = file.is_relative_to(self._tree) and not self._is_in_environment(file)
+        if _LIBRARY.fullmatch(file.name):
+            if self._changed_compiled and (
+                in_tree or package.is_relative_to(self._base) or self._is_built_here(name)
+            ):
                 return (
                     f"{self._changed_compiled} has changed, but the base would load {file}, which "
                     f"is built from the working tree: {_ENVIRONMENT}"
                 )
-        elif inside and in_tree and (self._base / inside).resolve() != file:
+        elif in_tree and not self._is_shared(file):
             return (
                 f"the base imported {name} from the working tree, {file}: remove the fixed path "
                 f"that leads there, or {_ENVIRONMENT}"
@@ -60,12 +66,38 @@ class Provenance:
             )
         return None
 
+    def _is_in_environment(self, file: Path) -> bool:
+        """One that lies inside the repository."""
+        prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
+        inner = (prefix for prefix in prefixes if not self._tree.is_relative_to(prefix))
+        return is_installed(str(file.relative_to(self._tree))) or any(
+            map(file.is_relative_to, inner)
+        )
+
+    def _is_shared(self, file: Path) -> bool:
+        """Linked into the base, or generated since, as by a compiler."""
+        copy = self._base / file.relative_to(self._tree)
+        return copy.resolve() == file if copy.exists() else git.is_ignored(self._tree, file)
+
+    def _is_built_here(self, name: str) -> bool:
+        """For an installed extension that is in no package."""
+        if not name.isidentifier() or name in sys.stdlib_module_names:
+            return False
+        recipes = (self._base / file for file in self._files if file.name in _BUILD_FILES)
+        named = re.compile(rb"\b%b\b" % name.encode())
+        return any(named.search(file.read_bytes()) for file in recipes) or self._came_from_tree(
+            name
+        )
+
     def _is_stale_copy(self, name: str, file: Path) -> bool:
         """Whether this module, from outside the base, is one that the repository has changed."""
+        if name.partition(".")[0] in sys.stdlib_module_names:
+            return False
         is_package = file.name == "__init__.py"
         ending = f"/{name.replace('.', '/')}{'/__init__' * is_package}.py"
         for namesake in self._by_name.get(name.rpartition(".")[2], ()):
-            if f"/{namesake}".endswith(ending) and (self._base / namesake).resolve() != file:
+            above = self._base / f"/{namesake}".removesuffix(ending).lstrip("/")
+            if f"/{namesake}".endswith(ending) and not (above / "__init__.py").exists():
                 top = namesake.parent
                 own = (
                     [f for f in self._files if f.is_relative_to(top)] if is_package else [namesake]
@@ -85,23 +117,32 @@ class Provenance:
             return True
         for own, copy in there.items():
             versions = (self._base / own, self._tree / own)
-            if copy.stat().st_size and any(_same(copy, version) for version in versions):
+            if copy.stat().st_size and any(same_file(copy, version) for version in versions):
                 return True
         if len(code) == len(there) and not any(map(is_installed, map(str, there.values()))):
             return True
-        for source in importlib.metadata.packages_distributions().get(name.partition(".")[0], ()):
+        return self._came_from_tree(name)
+
+    def _came_from_tree(self, name: str) -> bool:
+        """By the installer's own record."""
+        for source in self._distributions.get(name.partition(".")[0], ()):
             origin = importlib.metadata.distribution(source).read_text("direct_url.json") or ""
             if re.search(rf'file://{re.escape(quote(str(self._tree)))}["/]', origin):
                 return True
         return False
 
+    @cached_property
+    def _distributions(self) -> Mapping[str, list[str]]:
+        return importlib.metadata.packages_distributions()
+
     def _differs(self, name: Path) -> bool:
-        return not _same(self._base / name, self._tree / name)
+        return not same_file(self._base / name, self._tree / name)
 
     @cached_property
     def _changed_compiled(self) -> Path | None:
-        sources = (name for name in self._files if _COMPILED_SOURCE.fullmatch(name.name))
-        return next(filter(self._differs, sources), None)
+        sources = [name for name in self._files if _COMPILED_SOURCE.fullmatch(name.name)]
+        recipes = [name for name in self._files if sources and name.name in _BUILD_FILES]
+        return next(filter(self._differs, [*sources, *recipes]), None)
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -123,5 +164,5 @@ class Provenance:
         return found
 
 
-def _same(one: Path, other: Path) -> bool:
+def same_file(one: Path, other: Path) -> bool:
     return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)

@@ -2,63 +2,63 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
 from pytest_gpubench.errors import UserError
+from pytest_gpubench.gate import baseline, runs
+from pytest_gpubench.gate.baseline import Baseline, Present
 from pytest_gpubench.gate.judge import Judged
+from pytest_gpubench.gate.runs import Source
 from pytest_gpubench.host import describe_host
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.options import LATEST
 from pytest_gpubench.plan import Plan
-from pytest_gpubench.results import baseline, sequence, store, verdict
-from pytest_gpubench.results.baseline import Baseline, Present, key_of
+from pytest_gpubench.results import sequence, store, verdict
 from pytest_gpubench.results.record import Device, Gate, Host, Measurement, Run, Selection
-from pytest_gpubench.selection import absent
+from pytest_gpubench.selection import key_of
 from pytest_gpubench.target import Target
 
 _ALLOW = "--gpubench-allow-mismatch"
 
 
-def choose_runs(plan: Plan, root: Path) -> list[str]:
+def choose_runs(plan: Plan, root: Path) -> list[Source]:
     """The baseline's files. Raises UserError unless they can be this run's baseline."""
     options, host = plan.options, describe_host(root, plan.options.environ)
 
     def fits(run: Run) -> bool:
         return options.allow_mismatch or not baseline.mismatches(run, _now(plan, host))
 
-    paths: list[Path] = []
+    sources: list[Source] = []
     for name in options.compare:
         if not (wanted := LATEST.fullmatch(name)):
-            paths += baseline.files_named(name)
-        elif found := baseline.latest(store.folder_of(root), int(wanted[1] or 1), fits):
-            paths += found
+            sources += runs.named(name)
+        elif found := runs.latest(store.folder_of(root), int(wanted[1] or 1), fits):
+            sources += found
         else:
             raise UserError(
-                f"{store.folder_of(root)} has no finished run with this hardware, size and number "
-                "of replicas that has not failed a gate; run once without the option"
+                f"{store.folder_of(root)} has no run with this hardware, size and number of "
+                f"replicas that {runs.USABLE}; run once without the gate"
             )
-    _mismatches(Baseline(paths), plan, host)
-    if options.json and os.path.realpath(options.json) in map(os.path.realpath, paths):
+    _mismatches(Baseline(sources), plan, host)
+    if options.json and options.json.resolve() in (Path(s.path).resolve() for s in sources):
         raise UserError(f"--gpubench-json would overwrite {options.json}; give it another name")
-    return [str(path) for path in paths]
+    return sources
 
 
 class StoredJudge:
-    def __init__(self, executor: Executor, root: Path, paths: Sequence[str]) -> None:
+    def __init__(self, executor: Executor, root: Path, sources: Sequence[Source]) -> None:
         self._executor, self._plan, self._root = executor, executor.plan, root
-        self._baseline = Baseline([Path(path) for path in paths])
+        self._baseline = Baseline(sources)
         self._budget = sequence.budget_of(self._plan.options.budget, self._plan.sweep.size)
         self._cases = 1
 
     def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
         base, present = self._baseline, [target.blank for target in selected]
         self._cases = sum(base.passed(key_of(case.id)) for case in present)
-        passed = (case for key, case in base.cases.items() if base.passed(key))
-        gone = absent(passed, base.latest.settings.gpus, present, selection, self._plan.settings)
+        gone = base.absent_from(present, selection, self._plan.settings)
         return [Target(blank=verdict.blank_of(case), file="") for case in gone]
 
     def describe(self) -> Gate:

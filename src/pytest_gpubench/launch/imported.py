@@ -56,5 +56,11 @@ def files_by_module() -> dict[str, str]:
     }
 
 
+def editable_packages() -> dict[str, str]:
+    """Where setuptools' editable installs point each name. A module's path has no suffix."""
+    finders = (module for name, module in sys.modules.items() if name.startswith("__editable__"))
+    return {name: path for f in finders for name, path in getattr(f, "MAPPING", {}).items()}
+
+
 def since(known: set[str]) -> list[object]:
     return [module for name, module in list(sys.modules.items()) if name not in known]

@@ -31,6 +31,9 @@ class Redirect:
         if not (spec and spec.has_location and spec.origin) or name.startswith("pytest_gpubench."):
             return spec
         file = os.path.realpath(spec.origin)
+        if file.startswith(f"{self._base}/") and not spec.origin.startswith(f"{self._base}/"):
+            # Through a link. The module's neighbours are at its real place.
+            return importlib.util.spec_from_file_location(name, file)
         inside = file.removeprefix(self._tree)
         moved = Path(self._base, inside)
         # What git ignores is linked into the base, and shared.

@@ -17,7 +17,6 @@ from pytest_gpubench.results.files import write_report
 from pytest_gpubench.results.record import Gate, Run
 from pytest_gpubench.results.score import overall_score, row_of
 
-NO_CASE = f"### gpubench: FAIL\n\n{comparisons.NOTHING}\n"
 # GitHub takes comments of up to 65,536 characters.
 _MOST_ROWS = 50
 _MOST_NOTES = 20
@@ -32,6 +31,11 @@ def summary(run: Run) -> str:
         blocks.append("The run was cut short, so these figures are for a part of it.")
     blocks.append(f"On {_code(devices_of(run.hardware))}, at the {_code(run.settings.size)} size.")
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def failure(reason: str) -> str:
+    """In place of a summary, so that an earlier run's is not left to be posted."""
+    return f"### gpubench: FAIL\n\n{_code(reason)}\n"
 
 
 def publish(text: str, path: Path | None, flag: str, environ: Mapping[str, str]) -> None:

@@ -38,7 +38,7 @@ def wants_pair(found: Comparison, spent_s: float, budget: Budget) -> bool:
 
 def is_suspect(first: Comparison) -> bool:
     """Whether a case that was measured once against a stored run is measured again."""
-    return _looks_worse(first) or _can_settle(first)
+    return looks_worse(first) or _can_settle(first)
 
 
 def wants_repeat(found: Comparison, spent_s: float, budget: Budget) -> bool:
@@ -68,7 +68,7 @@ def advised(found: Comparison, paired: bool, each_s: float | None = None) -> Com
 
 
 def _wants_more(found: Comparison, is_open: bool, spent_s: float, budget: Budget) -> bool:
-    count, suspect = found.new_count, _looks_worse(found)
+    count, suspect = found.new_count, looks_worse(found)
     if suspect and count < FEWEST_TO_FAIL:
         return True
     if spent_s > budget.seconds and not (suspect and count < budget.patience):
@@ -76,7 +76,7 @@ def _wants_more(found: Comparison, is_open: bool, spent_s: float, budget: Budget
     return not shift.is_look(count) or (is_open and found.verdict != "regressed")
 
 
-def _looks_worse(found: Comparison) -> bool:
+def looks_worse(found: Comparison) -> bool:
     return any(change and change.value > change.tolerance for change in (found.time, found.memory))
 
 

@@ -1,6 +1,6 @@
 """How far a figure has moved between two sets of processes, and how well that is known.
 
-docs/gate.md explains the method. scripts/gate_simulation.py and scripts/gate_trials.py are the
+docs/gate-method.md explains the method. scripts/gate_simulation.py and scripts/gate_trials.py are the
 evidence for the constants.
 """
 

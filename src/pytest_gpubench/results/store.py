@@ -50,7 +50,7 @@ def is_running(path: Path) -> bool:
 
 def read_run(path: Path) -> Run:
     # A journal may be cut inside a character, so its lines are decoded one by one.
-    head, *lines = read_bytes(path).split(b"\n") if path.suffix == ".jsonl" else [read_text(path)]
+    head, *lines = _journal(path).split(b"\n") if path.suffix == ".jsonl" else [read_text(path)]
     try:
         label = msgspec.json.decode(head, type=_Label)
         if label.format != FORMAT:
@@ -64,6 +64,11 @@ def read_run(path: Path) -> Run:
         raise UserError(f"{path} is damaged, or is not a run of {FORMAT}: {error}") from error
     by_id = {case.id: case for case in (*run.cases, *cases)}
     return msgspec.structs.replace(run, cases=tuple(by_id.values()))
+
+
+def _journal(path: Path) -> bytes:
+    data = read_bytes(path)
+    return data if data.startswith(b'{"') else read_text(path).encode()
 
 
 class Journal:

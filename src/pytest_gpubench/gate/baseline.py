@@ -1,16 +1,14 @@
-"""Stored runs as the baseline of a gate: which they are, and whether they may be compared."""
+"""Stored runs as the baseline of a gate, and whether they may be compared."""
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.results import differences, store, verdict
+from pytest_gpubench.gate.runs import Source, read_measured
+from pytest_gpubench.results import differences, verdict
 from pytest_gpubench.results.record import (
     CaseResult,
     Comparison,
@@ -18,11 +16,13 @@ from pytest_gpubench.results.record import (
     Host,
     Measurement,
     Run,
+    Selection,
     Settings,
 )
+from pytest_gpubench.selection import absent, key_of
 
 # These choose or weigh cases, or are refused.
-_NOT_LISTED = ("size", "gpus", "replicas", "batch_sizes", "weights")
+_NOT_LISTED = ("size", "gpus", "replicas", "weights")
 
 
 @dataclass(frozen=True)
@@ -36,64 +36,30 @@ class Present:
     """How many it gives a case of the baseline; 0 if it does not run that case."""
 
 
-def key_of(case_id: str) -> str:
-    """A case's identity less its size, which may differ if that was asked for."""
-    return case_id.rpartition("@")[0]
-
-
-def files_named(name: str) -> list[Path]:
-    """A file, the runs in a folder, or those that a pattern matches."""
-    path = Path(name)
-    if path.is_dir():
-        found = store.newest_first(path)[::-1]
-    elif path.exists() or not glob.has_magic(name):
-        return [path]
-    else:
-        found = sorted(map(Path, glob.glob(name)))  # noqa: PTH207
-    if not found:
-        raise UserError(f"there is no run in {name}")
-    return found
-
-
-def latest(folder: Path, count: int, fits: Callable[[Run], bool]) -> list[Path]:
-    """The newest runs that fit, oldest first.
-
-    A run that failed its gate is passed over, or running the gate twice would clear a regression.
-    """
-
-    def is_usable(path: Path) -> bool:
-        with suppress(UserError):
-            run = store.read_run(path)
-            failed = run.gate is not None and verdict.gate_fails(run.cases, run.gate)
-            measured = any(map(verdict.measurement_of, run.cases))
-            return run.complete and measured and not failed and fits(run)
-        return False
-
-    return list(islice(filter(is_usable, store.newest_first(folder)), count))[::-1]
-
-
-def read_measured(path: Path) -> Run:
-    run = store.read_run(path)
-    if run.settings.smoke:
-        raise UserError(f"{path} was run with --benchmark-disable, and measured nothing")
-    return run
-
-
 class Baseline:
     """One run or several. The latest that has a case says whether that case passed."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        runs = ((path, read_measured(path)) for path in dict.fromkeys(paths))
-        self._runs = sorted(runs, key=lambda pair: pair[1].started_at)
-        self.latest = self._runs[-1][1]
+    latest: Run
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        read = ((source, read_measured(Path(source.path))) for source in dict.fromkeys(sources))
+        self._runs: list[tuple[Path, Run]] = []
         self.cases: dict[str, CaseResult] = {}
         self._history: dict[str, list[CaseResult]] = {}
-        for _, run in self._runs:
+        for source, run in sorted(read, key=lambda pair: pair[1].started_at):
+            if not run.complete:
+                raise UserError(f"{source.path} was cut short, so it cannot be a baseline")
+            # A case that a later run was to cover, and did not have, was removed on purpose.
+            for case in self.absent_from(run.cases, run.selection, run.settings):
+                del self.cases[key_of(case.id)], self._history[key_of(case.id)]
+            self._runs.append((Path(source.path), run))
+            self.latest = run
             for case in run.cases:
-                self.cases[key_of(case.id)] = case
-                self._history.setdefault(key_of(case.id), []).append(case)
+                if source.keys is None or key_of(case.id) in source.keys:
+                    self.cases[key_of(case.id)] = case
+                    self._history.setdefault(key_of(case.id), []).append(case)
         if not any(map(self.passed, self.cases)):
-            raise UserError(f"no case passed in {self._runs[-1][0]}, so it cannot be a baseline")
+            raise UserError(f"{self._runs[-1][0]} has no measured case, so it cannot be a baseline")
 
     @property
     def label(self) -> str:
@@ -104,6 +70,14 @@ class Baseline:
 
     def passed(self, key: str) -> bool:
         return key in self.cases and verdict.measurement_of(self.cases[key]) is not None
+
+    def absent_from(
+        self, present: Sequence[CaseResult], selection: Selection, settings: Settings
+    ) -> list[CaseResult]:
+        """The cases that passed, and that a run with this selection should have had."""
+        passed = [case for key, case in self.cases.items() if self.passed(key)]
+        swept = tuple(count for _, run in self._runs for count in run.settings.gpus)
+        return list(absent(passed, swept, present, selection, settings))
 
     def compare(
         self, case: CaseResult, measured: Sequence[Measurement], rules: verdict.Rules
