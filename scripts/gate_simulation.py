@@ -112,7 +112,9 @@ def judge(name: str, gate: Gate, benchmarks: list[Benchmark], gates: int, seed: 
             for case in benchmarks
             if case.is_steady
         }
-        least = ", ".join(f"{n} {shares[n]:.0%}" for n in sorted(shares, key=shares.__getitem__)[:3])
+        least = ", ".join(
+            f"{n} {shares[n]:.0%}" for n in sorted(shares, key=shares.__getitem__)[:3]
+        )
         print(
             f"{name}, tolerance {tolerance}%: {failed} of {gates} gates fail falsely; "
             f"{unsure:.1%} of cases are inconclusive; a slowdown of {slowdown:.0%} in a steady "

@@ -59,7 +59,7 @@ def advised(found: Comparison, paired: bool, each_s: float | None = None) -> Com
         else:
             reason += f"try --gpubench-budget={10 * math.ceil(count * each_s * 1.2 / 10)}"
     elif paired:
-        reason = "it is too close to the tolerance: use a quieter machine, or another tolerance"
+        reason = "the noise is too large for this tolerance: use a quieter machine, or raise it"
     elif abs(drift) > _NOTABLE_DRIFT:
         reason = f"the machine itself takes {drift:+.0%} for fixed work: use --gpubench-against"
     else:
