@@ -29,3 +29,10 @@ def nearby_cores(devices: Sequence[Device], threads: int) -> dict[str, list[int]
         for uuid, cores in near.items()
         if len(cores) >= threads * list(near.values()).count(cores)
     }
+
+
+def move_to_core(place: int) -> None:
+    """The kernel then leaves this thread there for as long as nothing else wants that core."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[place % len(cores)]])
+    os.sched_setaffinity(0, cores)

@@ -99,11 +99,6 @@ def _run(assignment: Assignment, channel: Channel) -> None:
 def _start(assignment: Assignment) -> backend.Runtime:
     if assignment.cores:
         os.sched_setaffinity(0, assignment.cores)
-    if assignment.first_core is not None:
-        # The kernel leaves it there for as long as nothing else wants that core.
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[assignment.first_core % len(cores)]])
-        os.sched_setaffinity(0, cores)
     torch.set_num_threads(assignment.threads)
     runtime = backend.load(assignment.backend).open(assignment.rank, assignment.device)
     # A fork inherits the template's random state.

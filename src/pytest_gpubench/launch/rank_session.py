@@ -84,6 +84,7 @@ class RankSession:
         self._stacks, self._pid = stacks, os.getpid()
         self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
         self._loop = Loop(runtime, channel, assignment.batch_size, self._tf32)
+        self._loop.first_core = assignment.first_core
         self._usage = Usage()
         self.fixture = GpuBench(assignment, runtime.device, self._loop, self._usage)
         self._collected: list[pytest.Item] = []

@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from pytest_gpubench.devices.backend import Runtime
+from pytest_gpubench.devices.placement import move_to_core
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Order, Progress, Ready
 from pytest_gpubench.measure.tf32 import Tf32Guard
@@ -61,6 +62,8 @@ class Loop:
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
         self.yardstick_s: float | None = None
+        self.first_core: int | None = None
+        """The place, among the rank's cores, of the one on which the loop starts."""
         self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
         self._tf32 = tf32
         self._state: Literal["new", "running", "complete"] = "new"
@@ -83,6 +86,8 @@ class Loop:
         wait(mark())
         self._channel.send(Ready(min_steps))
         order, _ = self._next_order()
+        if self.first_core is not None:
+            move_to_core(self.first_core)
         self._state, self._counted, self.micro_batches = "running", False, 0
         # The device may be working on one sample with two more queued, and no further behind.
         start = last = before_last = mark()
