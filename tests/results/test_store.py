@@ -31,8 +31,9 @@ def assert_includes(new, old):
         assert new == old
 
 
-def test_the_sample_of_format_1_opens_whole():
-    assert_includes(msgspec.to_builtins(read_run(SAMPLE)), json.loads(SAMPLE.read_text()))
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_stem("run-v1-gated")])
+def test_the_samples_of_format_1_open_whole(sample):
+    assert_includes(msgspec.to_builtins(read_run(sample)), json.loads(sample.read_text()))
 
 
 def test_the_sample_journal_of_format_1_opens_whole():

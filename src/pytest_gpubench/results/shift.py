@@ -1,7 +1,6 @@
 """How far a figure has moved between two sets of processes, and how well that is known.
 
-docs/gate-method.md explains the method. scripts/gate_simulation.py and scripts/gate_trials.py are the
-evidence for the constants.
+docs/gate-method.md explains the method. The gate_*.py scripts are the evidence for the constants.
 """
 
 from __future__ import annotations
