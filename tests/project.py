@@ -15,7 +15,10 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 REPORTS = ("--gpubench-json=run.json", "--junitxml=junit.xml")
-_OUTER_RUN = ("PYTEST_", "COV_", "GITHUB_", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE", "OMP_")
+# Given TOX_ENV_DIR, pytest would keep one cache for all projects.
+_OUTER_RUN = (
+    "PYTEST_", "COV_", "TOX_", "GITHUB_", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE", "OMP_",
+)  # fmt: skip
 
 
 @dataclass

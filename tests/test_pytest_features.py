@@ -221,6 +221,7 @@ def test_output_is_labelled_and_in_order(result):
 
 
 def test_only_the_failed_cases_run_again_under_last_failed(folder, result):
+    assert (folder.path / ".pytest_cache").is_dir()
     again = folder.collect("--gpus=2", "--flavour=mint", "--lf")
     names = {name.partition("[")[0].removeprefix("test_") for name in again.ids}
     failed = {name for name, case in result.cases.items() if case["outcome"] == "error"}
