@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpubench import options
+from pytest_gpubench import options, values
 from pytest_gpubench.devices import inventory, leases
 from pytest_gpubench.devices.backend import Backend, Inventory
 from pytest_gpubench.errors import UserError
@@ -54,7 +54,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(given: argparse.Namespace) -> int:
-    report = options.report_path(given.markdown) if given.markdown else None
+    report = values.report_path(given.markdown) if given.markdown else None
     try:
         run = _judged(given)
     except UserError as error:
@@ -68,7 +68,7 @@ def _compare(given: argparse.Namespace) -> int:
 
 
 def _judged(given: argparse.Namespace) -> Run:
-    tolerances = options.tolerance(given.tolerance), options.tolerance(given.memory_tolerance)
+    tolerances = values.tolerance(given.tolerance), values.tolerance(given.memory_tolerance)
     new = runs.read_measured(given.new)
 
     def is_earlier(run: Run) -> bool:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pytest_gpubench.host import describe_host
 from pytest_gpubench.options import Options
-from pytest_gpubench.report import github, markdown, pytest_benchmark
+from pytest_gpubench.report import dynamo, github, markdown, pytest_benchmark
 from pytest_gpubench.results import store, verdict
 from pytest_gpubench.results.files import write_report
 from pytest_gpubench.results.record import CaseResult, Entry, Run, Selection
@@ -74,6 +74,8 @@ class Ledger:
             for pattern, _ in self._options.weights
             if not any(matches(pattern, case.name) for case in cases)
         )
+        if self._options.pretrained and not any(case.pretrained for case in cases):
+            notes += ("--gpubench-pretrained: no case of this run took the weights.",)
         return replace(
             self._head, exit_code=int(exit_code), complete=complete, cases=cases, notes=notes
         )
@@ -82,6 +84,10 @@ class Ledger:
         options = self._options
         if path := options.json:
             write_report(path, msgspec.json.encode(run) + b"\n", "--gpubench-json")
+        if path := options.compile_csv:
+            write_report(
+                path, dynamo.csv_of(run).encode(errors="replace"), "--gpubench-compile-csv"
+            )
         if options.markdown or github.is_running(options.environ):
             markdown.publish(
                 markdown.summary(run), options.markdown, "--gpubench-markdown", options.environ

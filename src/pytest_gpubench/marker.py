@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_gpubench.errors import UserError
-from pytest_gpubench.options import SIZES
 from pytest_gpubench.precision import precision_name
+from pytest_gpubench.values import SIZES
 
 AXES = ("precision", "batch_size", "gpus")
 _ARGUMENTS = (*AXES, "unit", "weight", "requires", "timeout", "tolerance", "memory_tolerance")

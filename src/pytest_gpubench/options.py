@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
-from pytest_gpubench import internals
+from pytest_gpubench import internals, values
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.precision import precision_name
 from pytest_gpubench.results.weights import Weights, read_weights
 
-_T = TypeVar("_T")
-
-SIZES = ("full", "tiny")
 DEFAULT_TOLERANCE = 5.0
 LATEST = re.compile(r"latest(?::([1-9][0-9]{0,5}))?")
 
@@ -41,6 +37,13 @@ class Options:
     max_failure_rate: float = 0.0
     json: Path | None = None
     markdown: Path | None = None
+    pretrained: str | None = None
+    """An absolute folder, or a name on the hub."""
+    count_flops: bool = False
+    peak_tflops: tuple[tuple[str, float], ...] = ()
+    compile: str | None = None
+    compile_csv: Path | None = None
+    profile: Path | None = None
     resume: bool = False
     compare: tuple[str, ...] = ()
     """Each is `latest`, `latest:N`, or an absolute path or pattern."""
@@ -61,124 +64,89 @@ class Options:
         return bool(self.compare or self.against)
 
 
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 16):
-        raise UserError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _seconds(text: str) -> float:
-    seconds = _number(text.removesuffix("s"))
-    if not 0 < seconds < math.inf:
-        raise UserError(f"{text!r} is not a number of seconds above 0")
-    return seconds
-
-
-def _percent(text: str) -> float:
-    percent = _number(text.removesuffix("%"))
-    if not 0 <= percent <= 100:
-        raise UserError(f"{text!r} is not a percentage from 0 to 100")
-    return percent
-
-
-def tolerance(text: str) -> float:
-    percent = _number(text.removesuffix("%"))
-    if not 0 <= percent < math.inf:
-        raise UserError(f"{text!r} is not a percentage of 0 or more, such as 5 or 2.5")
-    return percent
-
-
-def _base(text: str) -> str:
-    if not text:
-        raise UserError("it is empty; give a git ref or a Python environment")
-    return text
-
-
-def _size(text: str) -> str:
-    if text.lower() not in SIZES:
-        raise UserError(f"{text!r} is not a size; choose full or tiny")
-    return text.lower()
-
-
-def _replicas(text: str) -> int | str:
-    return "all" if text.lower() == "all" else _count(text)
-
-
-def _list_of(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
-    def parse_list(text: str) -> tuple[_T, ...]:
-        words = text.replace(",", " ").split()
-        return tuple(dict.fromkeys(parse(word) for word in words or [text]))
-
-    return parse_list
-
-
-def report_path(text: str) -> Path:
-    path = Path(text)
-    if os.path.isdir(path):  # noqa: PTH112  # Path.is_dir raises on an unreadable parent.
-        raise UserError(f"cannot write {path}: it is a folder")
-    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-    if nearest != path and not os.path.isdir(nearest):  # noqa: PTH112
-        raise UserError(f"cannot write {path}: {nearest} is not a folder")
-    try:
-        if nearest == path:
-            if path.is_file():
-                path.open("ab").close()
-        else:
-            # Only trying tells: os.access is wrong for root and on some network file systems.
-            trial = nearest / f".gpubench-{os.getpid()}"
-            trial.touch()
-            trial.unlink()
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror} in {nearest}") from error
-    return path
-
-
 # Field of Options: its placeholder in --help, its parser and its help.
 _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "gpus": (
         "N",
-        _list_of(_count),
+        values.list_of(values.count),
         "devices that the run uses (default: all visible; 1 on a CPU). A list such as 1,2,4 runs "
         'each "all" case at each count. Also spelt --gpus, unless the project defines that',
     ),
     "device": ("KIND", str.lower, "auto (default), cuda, rocm or cpu"),
-    "size": ("SIZE", _size, "full or tiny (default: full on a GPU, tiny on a CPU)"),
-    "precision": ("LIST", _list_of(precision_name), "keep only the cases in these precisions"),
-    "batch_size": ("LIST", _list_of(_count), "replace the declared batch sizes"),
+    "size": ("SIZE", values.size, "full or tiny (default: full on a GPU, tiny on a CPU)"),
+    "precision": (
+        "LIST",
+        values.list_of(precision_name),
+        "keep only the cases in these precisions",
+    ),
+    "batch_size": ("LIST", values.list_of(values.count), "replace the declared batch sizes"),
     "replicas": (
         "N",
-        _replicas,
+        values.replicas,
         "copies of a case that run at once: a number or all (default: all; 1 under xdist)",
     ),
-    "steps": ("N", _count, "measure exactly N steps, in place of the adaptive rule"),
-    "timeout": ("S", _seconds, "seconds that one case may take (default: 1800)"),
+    "steps": ("N", values.count, "measure exactly N steps, in place of the adaptive rule"),
+    "timeout": ("S", values.seconds, "seconds that one case may take (default: 1800)"),
     "weights": ("FILE", lambda text: read_weights(Path(text)), "TOML file of other weights"),
-    "max_failure_rate": ("PCT", _percent, "percentage of failed replicas that passes (default: 0)"),
-    "json": ("PATH", report_path, "write the run as JSON"),
-    "markdown": ("PATH", report_path, "write a short table, for a comment on a pull request"),
+    "max_failure_rate": (
+        "PCT",
+        values.percent,
+        "percentage of failed replicas that passes (default: 0)",
+    ),
+    "json": ("PATH", values.report_path, "write the run as JSON"),
+    "markdown": (
+        "PATH",
+        values.report_path,
+        "write a short table, for a comment on a pull request",
+    ),
+    "pretrained": (
+        "MODEL",
+        str,
+        "real weights for the benchmarks that take them: a Hugging Face name, or a folder",
+    ),
+    "peak_tflops": (
+        "PEAK",
+        values.peak_tflops,
+        "one device's peak, for MFU: a number, or pairs such as bf16=989,fp32=67",
+    ),
+    "compile": (
+        "BACKEND",
+        values.backend,
+        "compare eager with compiled steps: inductor, another back end of torch.compile, or none "
+        "for eager against eager",
+    ),
+    "compile_csv": (
+        "PATH",
+        values.report_path,
+        "write that comparison as PyTorch's dynamo runner does; alone, it asks for inductor",
+    ),
+    "profile": (
+        "DIR",
+        values.report_folder,
+        "write a torch.profiler trace of three extra steps of each case",
+    ),
     "against": (
         "GIT_REF",
-        _base,
+        values.base,
         "fail the cases that are slower than in this commit, or in this other Python environment",
     ),
-    "tolerance": ("PCT", tolerance, "slowdown that the gate accepts (default: 5)"),
-    "memory_tolerance": ("PCT", tolerance, "growth of peak memory that it accepts (default: 5)"),
+    "tolerance": ("PCT", values.tolerance, "slowdown that the gate accepts (default: 5)"),
+    "memory_tolerance": (
+        "PCT",
+        values.tolerance,
+        "growth of peak memory that it accepts (default: 5)",
+    ),
     "budget": (
         "S",
-        _seconds,
+        values.seconds,
         "seconds that the gate may spend on a case's verdict (default: 600; 60 at the tiny size)",
     ),
 }
 _ONLY_LOOKING = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "help")
-_PATHS = ("weights", "json", "markdown")
+_PATHS = ("weights", "json", "markdown", "compile_csv", "profile")
+_OFF_IF_EMPTY = ("compare", "against", "pretrained", "compile", "compile_csv", "profile")
 SWITCHES = {
+    "count_flops": "count the FLOP of benchmarks that give no formula, for TFLOP/s and MFU",
     "resume": "continue the last run: keep the cases that passed, and run the others",
     "fail_inconclusive": "fail the cases on which the gate is inconclusive",
     "allow_mismatch": "accept a baseline of other hardware, size or number of replicas",
@@ -202,7 +170,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def read_options(config: pytest.Config) -> Options:
-    values = {}
+    given: dict[str, Any] = {}
     for name, (_, parse, _) in _OPTIONS.items():
         value, source, folder = _given(config, name)
         if value is None:
@@ -211,21 +179,25 @@ def read_options(config: pytest.Config) -> Options:
         if name in _PATHS:
             text = str(folder / os.path.expanduser(text))  # noqa: PTH111
         try:
-            values[name] = parse(text)
+            given[name] = (
+                values.weights_source(text, folder) if name == "pretrained" else parse(text)
+            )
         except UserError as error:
             label = "--gpus" if source == "--gpubench-gpus" else source
             raise UserError(f"{label}: {error}") from None
     for name in SWITCHES:
         try:
-            values[name] = config.getoption(f"gpubench_{name}") or config.getini(f"gpubench_{name}")
+            given[name] = config.getoption(f"gpubench_{name}") or config.getini(f"gpubench_{name}")
         except (TypeError, ValueError) as error:
             raise UserError(f"gpubench_{name}: {error}; write true or false") from None
 
     def is_on(name: str) -> bool:
         return bool(config.getoption(f"benchmark_{name}", False))
 
+    if "compile_csv" in given:
+        given.setdefault("compile", "inductor")
     options = Options(
-        **values,
+        **given,
         compare=tuple(_runs(*_given(config, "compare"))),
         smoke=is_on("disable") and not is_on("enable"),
         skip=is_on("skip") and not is_on("only"),
@@ -241,7 +213,7 @@ def _given(config: pytest.Config, name: str) -> tuple[Any, str, Path]:
         return value, _flag(name), config.invocation_params.dir
     value = internals.ini_value(config, f"gpubench_{name}")
     # So that `-o gpubench_compare=` turns the ini file's gate off.
-    is_off = name in ("compare", "against") and not value
+    is_off = name in _OFF_IF_EMPTY and not value
     return None if is_off else value, f"gpubench_{name}", config.rootpath
 
 
@@ -258,7 +230,7 @@ def _with_one_gate(options: Options, config: pytest.Config) -> Options:
     """The command line's gate replaces the ini file's. A run that measures nothing has none."""
     typed = {name for name in ("compare", "against") if config.getoption(f"gpubench_{name}")}
     if any(config.getoption(name, False) for name in _ONLY_LOOKING):
-        return replace(options, compare=(), against=None)
+        return replace(options, compare=(), against=None, pretrained=None)
     if typed == {"compare"}:
         options = replace(options, against=None)
     elif typed == {"against"}:
@@ -272,6 +244,9 @@ def _with_one_gate(options: Options, config: pytest.Config) -> Options:
     }
     if options.gated and (flag := next(filter(clashes.get, clashes), None)):
         raise UserError(f"the gate measures every case afresh, so it cannot go with {flag}")
+    extras = {"--gpubench-compile": options.compile, "--gpubench-profile": options.profile}
+    if options.gated and (flag := next(filter(extras.get, extras), None)):
+        raise UserError(f"the gate starts each case many times, so give {flag} a run of its own")
     return options
 
 
@@ -281,7 +256,8 @@ def _check_ini_file(config: pytest.Config) -> None:
     paths = [
         (flag, value)
         for flag, value in pairwise(args)
-        if flag in map(_flag, (*_PATHS, "compare", "against")) and os.path.lexists(value)
+        if flag in map(_flag, (*_PATHS, "compare", "against", "pretrained"))
+        and os.path.lexists(value)
     ]
     if paths and not config.getoption("inifilename"):
         meant = internals.ini_file_for(config, config.getoption("file_or_dir"))
@@ -298,7 +274,7 @@ def check_junit_path(config: pytest.Config) -> None:
     if text := config.getoption("xmlpath", None):
         text = os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111
         try:
-            report_path(str(config.invocation_params.dir / text))
+            values.report_path(str(config.invocation_params.dir / text))
         except UserError as error:
             raise UserError(f"--junitxml: {error}") from None
 

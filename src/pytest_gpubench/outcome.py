@@ -64,6 +64,7 @@ def result_of(
         result,
         reason=xfail_reason,
         expected_failure=xfail_reason is not None,
+        pretrained=conclusion.pretrained,
         notes=tuple(conclusion.notes),
         duration_s=conclusion.duration_s,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,8 +15,11 @@ from pytest_gpubench.devices import inventory, placement
 from pytest_gpubench.devices.backend import Backend
 from pytest_gpubench.options import Options
 from pytest_gpubench.precision import PRECISIONS
-from pytest_gpubench.results.record import CaseResult, Hardware, Settings
+from pytest_gpubench.pretrained import Pretrained
+from pytest_gpubench.results import peaks
+from pytest_gpubench.results.record import CaseResult, Device, Hardware, Settings
 from pytest_gpubench.results.weights import weight_for
+from pytest_gpubench.session import fetched_weights
 from pytest_gpubench.target import Target
 
 
@@ -28,6 +32,7 @@ class Plan:
     replicas: int | None
     """None: as many as fit."""
     other_options: dict[str, str]
+    pretrained: Pretrained | None
 
     @property
     def settings(self) -> Settings:
@@ -41,6 +46,10 @@ class Plan:
             weights=self.options.weights,
             options=self.other_options,
             smoke=self.options.smoke,
+            pretrained=self.pretrained.label if self.pretrained else None,
+            compile=self.options.compile,
+            count_flops=self.options.count_flops,
+            peak_tflops=self.options.peak_tflops,
         )
 
     @cached_property
@@ -61,6 +70,10 @@ class Plan:
 
     def uses_tf32(self, precision: str) -> bool:
         return PRECISIONS[precision].tf32 and all(d.tf32 for d in self.hardware.devices)
+
+    def peak_tflops(self, precision: str, devices: Sequence[Device]) -> float | None:
+        given = dict(self.options.peak_tflops)
+        return peaks.peak_tflops(devices, PRECISIONS[precision].arithmetic, given)
 
     def reason_to_skip(self, case: Case) -> str | None:
         missing = filter(requirements.is_missing, case.marker.requires)
@@ -102,4 +115,5 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         replicas = 1 if distributed else None
     else:
         replicas = options.replicas if isinstance(options.replicas, int) else None
-    return Plan(options, backend, hardware, sweep, replicas, foreign_options.fingerprint(config))
+    others = foreign_options.fingerprint(config)
+    return Plan(options, backend, hardware, sweep, replicas, others, fetched_weights(config))

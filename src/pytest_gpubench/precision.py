@@ -20,6 +20,12 @@ class Precision:
         return self.autocast == "float16"
 
     @property
+    def arithmetic(self) -> str:
+        """Which of `ARITHMETIC` its matrix products are done in."""
+        narrow = {"float16": "fp16", "bfloat16": "bf16"}.get(self.autocast or self.weights)
+        return narrow or ("tf32" if self.tf32 else "fp32")
+
+    @property
     def needs_bf16(self) -> bool:
         return "bfloat16" in (self.weights, self.autocast)
 
@@ -39,6 +45,8 @@ PRECISIONS = {
     "bf16-true": Precision(weights="bfloat16"),
     "fp16-true": Precision(weights="float16"),
 }
+
+ARITHMETIC = ("fp32", "tf32", "fp16", "bf16")
 
 # Either one makes the libraries ignore what torch asks for, so a rank never inherits them.
 TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")

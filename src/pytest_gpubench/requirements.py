@@ -6,6 +6,8 @@ import importlib.util
 
 # Modules whose package has another name.
 _PACKAGES = {"PIL": "pillow", "cv2": "opencv-python", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+# It does not ask for torchao, and its last release fails with a later one.
+_PACKAGES["torchtune"] = "torchtune==0.6.1 torchao==0.15.0"
 
 
 def is_missing(module: str) -> bool:

@@ -122,6 +122,7 @@ class Runner:
         if kept := self.kept.get(target.blank.id):
             conclusion = Conclusion("ok", list(kept.replicas), duration_s=kept.duration_s)
             conclusion.notes, conclusion.sources = list(kept.notes), set(kept.sources)
+            conclusion.pretrained = kept.pretrained
             return Judged(conclusion)
         try:
             return self.judge.measure(target) if self.judge else Judged(self._executor.run(target))

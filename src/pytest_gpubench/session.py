@@ -23,6 +23,7 @@ from pytest_gpubench.options import Options, check_junit_path
 
 if TYPE_CHECKING:
     from pytest_gpubench.ledger import Ledger
+    from pytest_gpubench.pretrained import Pretrained
     from pytest_gpubench.results.record import Run
 
 _REFUSAL = "gpubench_refusal"
@@ -43,6 +44,14 @@ def resumed_run(config: pytest.Config) -> Path | None:
 def settled_base(config: pytest.Config) -> str | None:
     """What the gate compares with, if there is a gate."""
     return _shared(config).get("gpubench_base")
+
+
+def fetched_weights(config: pytest.Config) -> Pretrained | None:
+    from pytest_gpubench.pretrained import Pretrained
+
+    shared = _shared(config)
+    folder = shared.get("gpubench_pretrained_folder")
+    return Pretrained(shared["gpubench_pretrained"], folder) if folder else None
 
 
 def refuse(session: pytest.Session, message: str) -> None:
@@ -78,16 +87,33 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        try:
+            self._fetch_weights()
+            self._settle_base()
+        except UserError as error:
+            if self._options.gated:
+                self._publish_failure(str(error))
+            raise pytest.UsageError(str(error)) from None
+        self._start_early()
+
+    def _fetch_weights(self) -> None:
+        if self._options.pretrained:
+            from pytest_gpubench.pretrained import fetch
+
+            try:
+                label, folder = fetch(self._options.pretrained)
+            except UserError as error:
+                raise UserError(f"--gpubench-pretrained: {error}") from None
+            _shared(self._config).update(
+                gpubench_pretrained=label, gpubench_pretrained_folder=folder
+            )
+
+    def _settle_base(self) -> None:
         if self._options.gated:
             from pytest_gpubench.gate.base import settle
 
-            try:
-                _shared(self._config)["gpubench_base"] = settle(self._config, self._options)
-            except UserError as error:
-                self._publish_failure(str(error))
-                raise pytest.UsageError(str(error)) from None
+            _shared(self._config)["gpubench_base"] = settle(self._config, self._options)
             _interrupt_on_sigterm(self._config)
-        self._start_early()
 
     def _start_early(self) -> None:
         """If the options show that cases are meant, import torch while xdist starts workers."""

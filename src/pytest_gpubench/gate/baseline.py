@@ -22,7 +22,7 @@ from pytest_gpubench.results.record import (
 from pytest_gpubench.selection import absent, key_of
 
 # These choose or weigh cases, or are refused.
-_NOT_LISTED = ("size", "gpus", "replicas", "weights")
+_NOT_LISTED = ("size", "gpus", "replicas", "weights", "pretrained", "peak_tflops")
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,14 @@ class Baseline:
 
 def mismatches(run: Run, now: Present) -> list[str]:
     """What forbids a comparison."""
-    before = {**differences.machine(run.hardware, run.host), "size": run.settings.size}
-    after = {**differences.machine(now.hardware, now.host), "size": now.settings.size}
+
+    def facts(side: Run | Present) -> dict[str, object]:
+        workload = {"size": side.settings.size, "pretrained": side.settings.pretrained}
+        return {**differences.machine(side.hardware, side.host), **workload}
+
     counts = ((len(case.replicas), now.replicas(case)) for case in run.cases if case.replicas)
     replicas = (f"replicas {old} -> {new}" for old, new in counts if new not in (0, old))
-    return [*differences.changes(before, after), *dict.fromkeys(replicas)]
+    return [*differences.changes(facts(run), facts(now)), *dict.fromkeys(replicas)]
 
 
 def allowed(found: Iterator[tuple[Path, str]], allow: bool, flag: str) -> list[str]:

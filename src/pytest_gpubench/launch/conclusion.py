@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -12,11 +12,19 @@ from pytest_gpubench.launch import diagnosis, stacks
 from pytest_gpubench.launch.diagnosis import Diagnosis
 from pytest_gpubench.launch.job import Job, Rank
 from pytest_gpubench.launch.messages import Caught
-from pytest_gpubench.results.record import CaseResult, Failure, Measurement, Outcome, Replica
+from pytest_gpubench.results.record import (
+    CaseResult,
+    Device,
+    Failure,
+    Flops,
+    Measurement,
+    Outcome,
+    Replica,
+)
 from pytest_gpubench.results.secrets import redact
 from pytest_gpubench.results.verdict import measurement_of
 
-_MOST_LOSSES = 256
+_MOST_POINTS = 256
 _LONGEST_DETAIL = 2_000
 
 
@@ -26,6 +34,7 @@ class Circumstances:
     timeout_s: float
     kernel_killed: bool
     traces: Mapping[str, Trace]
+    peak_tflops: Callable[[Sequence[Device]], float | None]
 
 
 @dataclass
@@ -40,6 +49,7 @@ class Conclusion:
     """A rank's own pytest saw a failure that no xfail mark covers."""
     output: str = ""
     duration_s: float = 0.0
+    pretrained: bool = False
     notes: list[str] = field(default_factory=list)
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
@@ -55,6 +65,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
     conclusion = Conclusion("ok", output="".join(rank.output.text() for rank in ranks))
     summaries = [rank.finished for rank in ranks if rank.finished]
     conclusion.notes = list(dict.fromkeys(note for said in summaries for note in said.notes))
+    conclusion.pretrained = any(said.pretrained for said in summaries)
     conclusion.sources = {file for said in summaries for file in said.sources}
     conclusion.modules = {name: file for said in summaries for name, file in said.modules.items()}
     if first := ranks[0].finished:
@@ -113,13 +124,32 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         rate=rate,
         samples=job.pacer.samples(),
         peak_memory_mib=max(peaks) / 2**20 if peaks else None,
-        losses=tuple(job.losses[:: len(job.losses) // _MOST_LOSSES + 1]),
+        losses=tuple(job.losses[:: len(job.losses) // _MOST_POINTS + 1]),
         skipped_updates=job.skipped_updates,
         metrics=summary.metrics if summary else {},
         yardstick_s=max(filter(None, yardsticks), default=None),
+        compiled_steps=tuple(sorted(job.pacer.compiled_steps))[:_MOST_POINTS],
         failure=failure,
     )
+    if rate:
+        replica = _with_findings(replica, job, circumstances)
     return _with_surroundings(replica, job, circumstances.traces), culprit
+
+
+def _with_findings(replica: Replica, job: Job, circumstances: Circumstances) -> Replica:
+    said = [rank.finished for rank in job.ranks if rank.finished]
+    findings = [summary.findings for summary in said]
+    given = next(filter(None, (summary.flop_per_item for summary in said)), None)
+    items = sum(found.counted_items for found in findings)
+    per_item = given or (sum(found.counted_flop for found in findings) / items if items else None)
+    peak = circumstances.peak_tflops([rank.assignment.device for rank in job.ranks])
+    return replace(
+        replica,
+        observed=said[0].observed,
+        flops=Flops(per_item=per_item, counted=not given, peak_tflops=peak) if per_item else None,
+        speedups=tuple(filter(None, (found.speedup for found in findings))),
+        traces=tuple(filter(None, (found.trace_file for found in findings))),
+    )
 
 
 def _with_surroundings(replica: Replica, job: Job, traces: Mapping[str, Trace]) -> Replica:
@@ -174,6 +204,8 @@ def _failure(job: Job, rank: Rank, found: Diagnosis, name: str) -> Failure:
     lines = [f"{name} {found.what} on {place}: {redact(found.detail)[:_LONGEST_DETAIL]}"]
     if rank.verdict:
         trace = rank.verdict.traceback
+        if option := rank.verdict.option:
+            lines.append(f"That was after the measured steps, in those that {option} adds.")
     else:
         stuck = [other for other in job.ranks if other.timed_out] if rank.timed_out else [rank]
         shown = (stacks.shown(r.assignment.stack_file, r.assignment.rank) for r in stuck)

@@ -69,8 +69,10 @@ def of_exception(raised: Sequence[Raised], memory: Memory) -> Diagnosis:
     if "Diverged" in raised[0].classes:
         advice = "Try a lower learning rate, or bf16 in place of fp16."
         return Diagnosis("diverged", kind, "diverged", message, advice)
-    if kind == "Unmeasured":
+    if kind in ("Unmeasured", "Disagreement"):
         return Diagnosis("error", kind, "failed", message)
+    if kind == "HostTooSmall":
+        return Diagnosis("oom", kind, "ran out of memory", message)
     if "more than 1EB" in text:
         advice = "No tensor is that large: the size is probably corrupt, after an earlier failure."
         return Diagnosis("error", kind, "failed", detail, advice)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from pytest_gpubench import pretrained
 from pytest_gpubench.devices import leases
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.launch.conclusion import Conclusion
@@ -125,7 +126,10 @@ class Executor:
 def new_template(config: pytest.Config, plan: Plan, python: str | None = None) -> Template:
     plugins = (getattr(p, "__name__", "") for p, _ in config.pluginmanager.list_plugin_distinfo())
     shared_by = run_id(config) + ("-base" if python else "")
-    return Template(plan.backend, plan.hardware.devices, plan.threads, shared_by, plugins, python)
+    # The hub's client reads this when it is imported, which may be in the template.
+    variables = pretrained.OFFLINE if plan.pretrained else None
+    devices = plan.hardware.devices
+    return Template(plan.backend, devices, plan.threads, shared_by, plugins, python, variables)
 
 
 def _user() -> str:

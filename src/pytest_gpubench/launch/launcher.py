@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import shutil
 import socket
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,7 +29,7 @@ from pytest_gpubench.launch.supervisor import Supervisor
 from pytest_gpubench.launch.template import Template
 from pytest_gpubench.live import Live
 from pytest_gpubench.plan import Plan
-from pytest_gpubench.results.record import Device
+from pytest_gpubench.results.record import CaseResult, Device
 from pytest_gpubench.results.stopping import Limits
 from pytest_gpubench.target import Target
 
@@ -58,7 +61,9 @@ class Launcher:
             finally:
                 supervisor.close()
         killed = cgroup.oom_kills() != kills_before
-        circumstances = Circumstances(self._target.blank.name, timeout_s, killed, monitor.traces)
+        case = self._target.blank
+        peak = partial(self._plan.peak_tflops, case.precision)
+        circumstances = Circumstances(case.name, timeout_s, killed, monitor.traces, peak)
         conclusion = conclude(supervisor.jobs, circumstances)
         conclusion.duration_s = time.monotonic() - started
         if self._coverage:
@@ -83,7 +88,8 @@ class Launcher:
 
     def _assignment(self, replica: int, rank: int, device: Device) -> Assignment:
         target, case, plan = self._target, self._target.blank, self._plan
-        first = self._first_core
+        first, options = self._first_core, plan.options
+        traces = options.profile if replica == 0 else None
         return Assignment(
             origin=self._origin,
             file=target.file,
@@ -102,10 +108,21 @@ class Launcher:
             cores=plan.cores.get(device.uuid, []),
             first_core=None if first is None else first + replica * case.gpus + rank,
             coverage=self._coverage,
+            pretrained=plan.pretrained.folder if plan.pretrained else None,
+            count_flops=options.count_flops,
+            compile_backend=options.compile,
+            trace_file=str(traces / _trace_name(case, rank)) if traces else None,
             rendezvous_file=str(self._scratch / f"rendezvous{replica}"),
             stack_file=str(self._scratch / f"stacks{replica}-{rank}"),
             base_temp=str(self._temp / f"replica{replica}-rank{rank}"),
         )
+
+
+def _trace_name(case: CaseResult, rank: int) -> str:
+    """A name can hold anything, and two modules can have the same one."""
+    name = re.sub(r"[^A-Za-z0-9_.]+", "-", case.name).strip("-.")[:120]
+    digest = hashlib.sha256(case.id.encode(errors="replace")).hexdigest()[:6]
+    return f"{name}-{digest}-rank{rank}.pt.trace.json.gz"
 
 
 def _variables(assignment: Assignment, port: int) -> dict[str, str]:

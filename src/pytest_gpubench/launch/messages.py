@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from pytest_gpubench.cases import Sweep
-from pytest_gpubench.results.record import Device
+from pytest_gpubench.results.record import Device, Observed, Speedup
 from pytest_gpubench.target import Target
 
 
@@ -49,6 +49,10 @@ class Assignment(Struct, tag=True, kw_only=True):
     first_core: int | None
     """The place, among its cores, of the one to start on."""
     coverage: dict[str, Any] | None
+    pretrained: str | None
+    count_flops: bool
+    compile_backend: str | None
+    trace_file: str | None
     rendezvous_file: str
     stack_file: str
     base_temp: str
@@ -70,6 +74,14 @@ class Survey(Struct, tag=True, kw_only=True):
     base_temp: str
 
 
+class Measured(Struct, kw_only=True):
+    """The steps that the rate comes from, counted from 0, and their mean time."""
+
+    first: int
+    end: int
+    step_s: float
+
+
 class Order(Struct, tag=True):
     """Go on until `until` steps are done, ending a sample at each multiple of `stride`.
 
@@ -78,6 +90,8 @@ class Order(Struct, tag=True):
 
     until: int
     stride: int
+    measured: Measured | None = None
+    """In the order that ends the loop, if there is a rate."""
 
 
 class Probed(Struct, tag=True):
@@ -112,6 +126,8 @@ class Progress(Struct, tag=True, kw_only=True):
     skipped_updates: int = 0
     cold_steps: int = 1
     """Leading steps that are known to be warm-up, however long they took."""
+    compiled_steps: list[int] = []
+    """The `ends` of the samples in which torch.compile made a graph."""
     peak_bytes: int | None = None
 
 
@@ -133,6 +149,8 @@ class Verdict(Struct, tag=True, kw_only=True):
     traceback: str = ""
     rendered: str = ""
     """The failure as pytest shows it."""
+    option: str | None = None
+    """The one in whose extra steps it happened."""
     held_bytes: int | None = None
     peak_bytes: int | None = None
 
@@ -151,12 +169,26 @@ class Caught(Struct):
     line: int
 
 
+class Findings(Struct, kw_only=True):
+    """What the steps after the measured ones have shown."""
+
+    counted_flop: float = 0.0
+    counted_items: float = 0.0
+    speedup: Speedup | None = None
+    trace_file: str | None = None
+
+
 class Finished(Struct, tag=True, kw_only=True):
     """The rank's last message, after teardown."""
 
     peak_bytes: int | None = None
     yardstick_s: float | None = None
     metrics: dict[str, float | None] = {}
+    observed: dict[str, Observed] = {}
+    flop_per_item: float | None = None
+    pretrained: bool = False
+    """Whether it asked for the pretrained weights, and there were some."""
+    findings: Findings = field(default_factory=Findings)
     notes: list[str] = []
     properties: list[tuple[str, str]] = []
     warnings: list[Caught] = []

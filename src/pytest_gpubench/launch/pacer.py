@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from heapq import nsmallest
 from statistics import fmean
 
-from pytest_gpubench.launch.messages import Order, Progress
+from pytest_gpubench.launch.messages import Measured, Order, Progress
 from pytest_gpubench.results import stopping
 from pytest_gpubench.results.record import Rate, Samples
 
@@ -18,6 +19,8 @@ _LONGEST_ORDER_S = 0.5
 _UNMEASURED_ORDER_S = 0.02
 # The rule is asked again once the series has grown by this factor.
 _GROWTH = 1.05
+# A benchmark that goes on compiling would otherwise never be warm.
+_MOST_COMPILES_LEFT_OUT = 8
 
 
 class _Series:
@@ -60,6 +63,8 @@ class Pacer:
     ) -> None:
         self.once = once
         """One step and no rate, as a smoke test."""
+        self.compiled_steps: set[int] = set()
+        """Those in which a rank compiled, counted from 1."""
         self._series = [_Series() for _ in range(ranks)]
         self._limits = limits
         self._exact_steps = exact_steps
@@ -82,8 +87,12 @@ class Pacer:
     def add(self, rank: int, progress: Progress) -> None:
         if self.finished:
             return
-        if progress.cold_steps > self._limits.cold_steps:
-            self._limits = replace(self._limits, cold_steps=progress.cold_steps)
+        self.compiled_steps.update(progress.compiled_steps)
+        cold_steps = max(
+            [progress.cold_steps, *nsmallest(_MOST_COMPILES_LEFT_OUT, self.compiled_steps)]
+        )
+        if cold_steps > self._limits.cold_steps:
+            self._limits = replace(self._limits, cold_steps=cold_steps)
         waits = progress.waits or [0.0] * len(progress.ends)
         for sample in zip(progress.ends, progress.seconds, progress.items, waits, strict=True):
             if self._last_step is None or sample[0] <= self._last_step:
@@ -137,7 +146,13 @@ class Pacer:
         return self._order
 
     def stop_order(self) -> Order:
-        return self._order
+        if (rate := self.rate()) is None:
+            return self._order
+        samples = self.samples()
+        took_s = sum(samples.seconds[rate.warmup_steps // samples.steps_per_sample :])
+        step_s = took_s / rate.measured_steps
+        measured = Measured(first=rate.warmup_steps, end=samples.steps, step_s=step_s)
+        return Order(self._order.until, self._order.stride, measured)
 
     def samples(self) -> Samples:
         """The job's samples: the items of all ranks, in the time that the slowest one took."""

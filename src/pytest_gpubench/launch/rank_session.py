@@ -22,6 +22,7 @@ from pytest_gpubench.launch import imported
 from pytest_gpubench.launch.channel import Channel
 from pytest_gpubench.launch.messages import Assignment, Caught, Finished, Raised, Verdict
 from pytest_gpubench.launch.rank_config import OneFile, QuietConfig, command_line
+from pytest_gpubench.measure.extras import Extras
 from pytest_gpubench.measure.fixture import GpuBench
 from pytest_gpubench.measure.loop import Loop, Unmeasured
 from pytest_gpubench.measure.tf32 import Tf32Guard
@@ -86,7 +87,8 @@ class RankSession:
         self._loop = Loop(runtime, channel, assignment.batch_size, self._tf32)
         self._loop.first_core = assignment.first_core
         self._usage = Usage()
-        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._usage)
+        self._extras = Extras(assignment, self._loop, self._usage)
+        self.fixture = GpuBench(assignment, runtime.device, self._loop, self._usage, self._extras)
         self._collected: list[pytest.Item] = []
         self._properties: list[tuple[str, str]] = []
         self._warnings: list[Caught] = []
@@ -98,10 +100,18 @@ class RankSession:
         modules = [*imported.since(self._preloaded), *conftests]
         origin = self._assignment.origin
         return Finished(
-            peak_bytes=self._runtime.peak_bytes(),
+            peak_bytes=self._loop.peak_bytes(),
             yardstick_s=self._loop.yardstick_s,
             metrics=self._loop.readable(self._usage.metrics),
-            notes=[*self._tf32.notes, *self._usage.notes(self._assignment.precision)],
+            observed=self._usage.observed(self._loop.measured),
+            flop_per_item=self._usage.flop_per_item,
+            pretrained=self._usage.pretrained,
+            findings=self._extras.findings,
+            notes=[
+                *self._tf32.notes,
+                *self._usage.notes(self._assignment.precision),
+                *self._extras.notes,
+            ],
             properties=self._properties,
             warnings=self._warnings,
             sources=imported.own_files(modules, project, origin.sys_path),
@@ -220,6 +230,7 @@ class RankSession:
             if report.skipped:
                 verdict.status, verdict.reason = "xfailed", reason or ""
         verdict.held_bytes, verdict.peak_bytes = held_bytes, self._runtime.peak_bytes()
+        verdict.option = self._extras.option
         self._send(verdict)
         return report
 

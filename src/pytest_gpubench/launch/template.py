@@ -59,6 +59,7 @@ class Template:
         run_id: str | None = None,
         plugins: Iterable[str] = (),
         python: str | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         """Templates with the same `run_id` share their imports, so they need the same `python`."""
         if requirements.is_missing("torch"):
@@ -68,7 +69,7 @@ class Template:
         self.broken = False
         """Set while a request is open: after an interruption, replies no longer line up."""
         self._backend, self._devices, self._threads = backend, devices, threads
-        self._python = python or sys.executable
+        self._python, self._variables = python or sys.executable, variables or {}
         self.keeper_pid = 0
         """Every rank descends from this process."""
         self._plugins = [module for module in plugins if _is_installed_library(module)]
@@ -216,7 +217,8 @@ class Template:
     def _environment(self, devices: Sequence[Device], more: Mapping[str, str]) -> dict[str, str]:
         # numpy's libraries size their thread pools by this when they are imported.
         threads = {"OMP_NUM_THREADS": str(self._threads)}
-        merged = {**os.environ, **threads, **self._backend.environment(devices), **more}
+        masks = self._backend.environment(devices)
+        merged = {**os.environ, **threads, **self._variables, **masks, **more}
         return {
             name: value
             for name, value in merged.items()

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, Literal, ParamSpec, SupportsFloat, TypeVar, overload
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, ParamSpec, SupportsFloat, TypeVar, overload
 
 import torch
 from torch import nn
 
 from pytest_gpubench.launch.messages import Assignment
+from pytest_gpubench.measure import checkpointing
 from pytest_gpubench.measure import model as models
 from pytest_gpubench.measure.batches import COLD_STEPS, feed, prefetched
+from pytest_gpubench.measure.extras import Extras
 from pytest_gpubench.measure.loop import Loop
+from pytest_gpubench.measure.materialise import Init
+from pytest_gpubench.measure.parallel import without_reduction
 from pytest_gpubench.measure.usage import Usage
 from pytest_gpubench.precision import PRECISIONS
 
@@ -32,9 +39,10 @@ class GpuBench:
         device: torch.device,
         loop: Loop,
         usage: Usage,
+        extras: Extras,
     ) -> None:
         self._assignment, self._device, self._loop = assignment, device, loop
-        self._usage = usage
+        self._usage, self._extras = usage, extras
         self._precision = PRECISIONS[assignment.precision]
         self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
@@ -76,6 +84,13 @@ class GpuBench:
         """This rank's share of the processor, which is a fair number of loader workers."""
         return self._assignment.core_share
 
+    @property
+    def pretrained(self) -> Path | None:
+        """The folder that holds the weights of `--gpubench-pretrained`, if that was given."""
+        folder = self._assignment.pretrained
+        self._usage.pretrained = folder is not None
+        return Path(folder) if folder else None
+
     @overload
     def steps(self, batches: None = None) -> Iterator[int]: ...
     @overload
@@ -85,9 +100,11 @@ class GpuBench:
 
         Yields the batches, starting them again as needed, or else the step's number.
         """
-        if batches is None:
-            return self._loop.run()
-        return self._feed(batches)
+        if batches is not None:
+            return self._feed(batches)
+        if self._extras.wanted:
+            return chain(self._loop.run(), self._numbered_extras())
+        return self._loop.run()
 
     def __call__(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Time `function(*args, **kwargs)` as the step, and give its last result."""
@@ -102,6 +119,12 @@ class GpuBench:
         """Add to this step's items on this rank. A tensor is summed, and is not waited for."""
         self._loop.count(items)
 
+    def flops(self, per_item: float) -> None:
+        """Give the floating-point operations that one counted item takes, for TFLOP/s and MFU."""
+        if not 0 < float(per_item) < math.inf:
+            raise ValueError(f"flops needs a number above 0, not {per_item!r}")
+        self._usage.flop_per_item = float(per_item)
+
     def accumulate(self, micro_batches: int) -> Iterator[int]:
         """Loop over one step's micro-batches, scaling the loss and reducing only on the last."""
         if micro_batches < 1:
@@ -112,7 +135,7 @@ class GpuBench:
                 self._loop.micro_batches += 1
                 with ExitStack() as stack:
                     for model in self._reducing if index < micro_batches - 1 else ():
-                        stack.enter_context(models.without_reduction(model))
+                        stack.enter_context(without_reduction(model))
                     yield index
         finally:
             self._micro_batches = 1
@@ -121,41 +144,45 @@ class GpuBench:
         self,
         model: nn.Module,
         *,
-        parallel: Literal["ddp", "fsdp", "none"] = "ddp",
+        parallel: models.Parallel = "ddp",
+        plan: Mapping[str, Any] | None = None,
         offload: bool = False,
-        checkpoint: bool = False,
+        mixed: bool = False,
+        checkpoint: checkpointing.Kind = False,
         compile: bool = False,
         blocks: models.Blocks = None,
+        init: Init | None = None,
         find_unused_parameters: bool = False,
     ) -> nn.Module:
-        """Move a model to the device and the precision's type, with rank 0's weights.
+        """Move a model to the device and the precision's type, with the same weights on each rank.
 
-        `blocks` names the classes that FSDP shards one by one and that `checkpoint` recomputes;
+        `blocks` names the classes that are sharded, split by `plan` and checkpointed one by one;
         the default is the members of the model's outermost lists of layers. `offload` keeps FSDP's
-        shards in host memory. Make the optimizer afterwards, from the model that this returns.
+        shards in host memory, and `mixed` has it gather them in autocast's type. For a model on
+        the meta device, `init(module, name)` fills each module's own tensors. Make the optimizer
+        afterwards, from the model that this returns.
         """
-        if parallel not in ("ddp", "fsdp", "none"):
-            raise ValueError(f"prepare: parallel is 'ddp', 'fsdp' or 'none', not {parallel!r}")
-        if offload and parallel != "fsdp":
-            raise ValueError("prepare: offload=True needs parallel='fsdp'")
+        recipe = models.Recipe(
+            parallel=parallel,
+            plan=plan,
+            offload=offload,
+            mixed=mixed,
+            checkpoint=checkpoint,
+            compile=compile,
+            blocks=blocks,
+            init=init,
+            find_unused_parameters=find_unused_parameters,
+        )
         self._usage.prepared = True
-        models.cast(model, getattr(torch, self._precision.weights))
-        if checkpoint:
-            models.checkpoint_blocks(models.find_blocks(model, blocks))
-        if parallel != "fsdp":
-            model.to(self.device)
-        trains = any(parameter.requires_grad for parameter in model.parameters())
-        if self.world_size > 1 and parallel == "ddp" and trains:
-            model = models.replicate(model, self.device, find_unused_parameters)
-            self._reducing.append(model)
-        elif self.world_size > 1:
-            models.copy_from_rank_zero(model, self.device)
-        if parallel == "fsdp":
-            models.shard(model, models.find_blocks(model, blocks), self.device, offload)
-            self._reducing.append(model)
-        if compile:
-            model.compile()
-        return model
+        self._usage.autocast |= mixed
+        ready, parts = models.prepare(model, recipe, self._precision, self.device, self.world_size)
+        if parallel == "fsdp" or ready is not model:
+            self._reducing.append(ready)
+        if parallel == "tensor":
+            self._loop.counts_items = self.rank == 0
+        if self._assignment.compile_backend:
+            self._usage.parts += parts
+        return ready
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         """The module that was given to `prepare`."""
@@ -199,12 +226,26 @@ class GpuBench:
         for name, value in metrics.items():
             if name == "loss":
                 self._loop.note_loss(value)
+            if self._loop.is_extra:
+                continue
             if isinstance(value, torch.Tensor):
                 self._usage.metrics[name] = value.detach().mean(dtype=torch.float64)
             elif isinstance(value, SupportsFloat):
                 self._usage.metrics[name] = float(value)
             else:
                 raise TypeError(f"record takes numbers, and {name} is {value!r}")
+
+    def observe(self, **values: float) -> None:
+        """Note numbers, such as latencies, whose spread over the measured steps is reported."""
+        if not self._loop.is_running:
+            raise RuntimeError("observe is for the steps of the timed loop; elsewhere, use record")
+        for name, value in values.items():
+            if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
+                raise ValueError(f"observe takes finite numbers, and {name} is {value!r}")
+            self._usage.observe(name, self._loop.step, float(value))
+
+    def _numbered_extras(self) -> Iterator[int]:
+        yield from self._extras.run(count(self._loop.step).__next__)
 
     def _feed(self, batches: Iterable[_T]) -> Iterator[_T]:
         source = feed(batches)
@@ -215,6 +256,8 @@ class GpuBench:
             if (waited_s := time.perf_counter() - start) > _NOTICEABLE_WAIT_S:
                 self._loop.note_wait(waited_s)
             yield batch
+        if self._extras.wanted:
+            yield from self._extras.run(source.__next__)
         source.close()
 
     def _step_scaled(

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,8 +18,9 @@ import torch
 from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.devices.placement import move_to_core
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
-from pytest_gpubench.launch.messages import Order, Progress, Ready
+from pytest_gpubench.launch.messages import Measured, Order, Progress, Ready
 from pytest_gpubench.measure.tf32 import Tf32Guard
+from pytest_gpubench.measure.torch_internals import graphs_compiled
 from pytest_gpubench.measure.yardstick import yardstick_s
 
 # By then the fp16 scaler has gone from 2**16 to 2**-16, and no scale will help.
@@ -61,13 +62,20 @@ class Loop:
         """Those of the current step, if it accumulates."""
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
+        self.counts_items = True
+        """Not where another rank counts the same ones."""
+        self.measured: Measured | None = None
+        """Known once the loop has ended with a rate."""
+        self.is_extra = False
+        """Whether the current step comes after the measured ones."""
+        self.step = 0
+        self.device = runtime.device
         self.yardstick_s: float | None = None
         self.first_core: int | None = None
         """The place, among the rank's cores, of the one on which the loop starts."""
         self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
         self._tf32 = tf32
         self._state: Literal["new", "running", "complete"] = "new"
-        self._step = 0
         self._items = 0
         self._counted = self._counted_inside = self._counted_outside = False
         self._block = _Block()
@@ -75,6 +83,8 @@ class Loop:
         self._scale: float | None = None
         self._skipped_updates = self._skips_in_a_row = 0
         self._cold_steps = 1
+        self._compiled_steps: list[int] = []
+        self._measured_peak: tuple[int | None] | None = None
 
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         if self._state != "new":
@@ -91,12 +101,12 @@ class Loop:
         self._state, self._counted, self.micro_batches = "running", False, 0
         # The device may be working on one sample with two more queued, and no further behind.
         start = last = before_last = mark()
-        done = 0
+        done, graphs = 0, graphs_compiled()
         while done < order.until:
             block, until, stride = self._block, order.until, order.stride
             block.start, samples = start, block.samples
             while done < until:
-                self._step = done
+                self.step = done
                 yield done
                 done += 1
                 if self._counted:
@@ -110,6 +120,8 @@ class Loop:
                     end = mark()
                     samples.append((done, end, self._items))
                     self._items = 0
+                    if graphs != (graphs := graphs_compiled()):
+                        self._compiled_steps.append(done)
                     wait(before_last)
                     before_last, last = last, end
             self._queued.append(block)
@@ -118,11 +130,46 @@ class Loop:
             order, waited = self._next_order()
             start = mark() if waited else last
         wait(last)
-        self._state = "complete"
+        self._state, self.measured, self.step = "complete", order.measured, done
         self._report()
         if runtime.device.type == "cpu":
             self.yardstick_s = yardstick_s() or None
         self._tf32.check()
+
+    @property
+    def is_running(self) -> bool:
+        return self._state == "running"
+
+    @contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        """Around steps that follow the timed loop, and which the benchmark must not leave."""
+        self._measured_peak = (self._runtime.peak_bytes(),)
+        self._state, self.is_extra = "running", True
+        yield
+        self._state, self.is_extra = "complete", False
+
+    def settle(self) -> float:
+        """Wait for an unmeasured step, check its loss, and give its items."""
+        self._runtime.wait(self._runtime.mark())
+        block, self._block = self._block, _Block()
+        items = [self._items if self._counted else self._batch_size * (self.micro_batches or 1.0)]
+        self._items, self._counted, self.micro_batches = 0, False, 0
+        block.fetched = torch.stack(block.tensors).cpu() if block.tensors else None
+        self._read_notes(block, items, Progress(), judge=True)
+        return items[0] * self.counts_items
+
+    def timed_alone(self, batch: Any) -> Generator[Any, None, float]:
+        """One unmeasured step on an idle device. Gives its seconds."""
+        runtime = self._runtime
+        runtime.wait(runtime.mark())
+        start = runtime.mark()
+        yield batch
+        end = runtime.mark()
+        self.settle()
+        return runtime.seconds(start, end)
+
+    def peak_bytes(self) -> int | None:
+        return self._measured_peak[0] if self._measured_peak else self._runtime.peak_bytes()
 
     def count(self, items: Any) -> None:
         if self._state != "running":
@@ -144,7 +191,7 @@ class Loop:
         """A wait for a batch costs nothing if the device had work queued until its end."""
         block = self._block
         if self._runtime.has_passed(block.samples[-1][1] if block.samples else block.start):
-            block.notes.append(("wait", self._step, len(block.samples), seconds))
+            block.notes.append(("wait", self.step, len(block.samples), seconds))
 
     def note_scale(self, scale: torch.Tensor) -> None:
         if self._state == "running":
@@ -158,7 +205,7 @@ class Loop:
             )
         if self._state == "running":
             raise Unmeasured(
-                f"it left its timed loop in step {self._step + 1}, before measuring had "
+                f"it left its timed loop in step {self.step + 1}, before measuring had "
                 "ended; the loop stops by itself, and --gpubench-steps sets its length"
             )
         if self._counted_outside and not self._counted_inside:
@@ -189,9 +236,9 @@ class Loop:
         block, scalar = self._block, _scalar(kind, value)
         if isinstance(scalar, torch.Tensor) and scalar.device == self._runtime.device:
             block.tensors.append(scalar)
-            block.notes.append((kind, self._step, len(block.samples), None))
+            block.notes.append((kind, self.step, len(block.samples), None))
         else:
-            block.notes.append((kind, self._step, len(block.samples), float(scalar)))
+            block.notes.append((kind, self.step, len(block.samples), float(scalar)))
 
     def _next_order(self) -> tuple[Order, bool]:
         """The next order, and whether it had to be waited for: that time belongs to no step."""
@@ -204,7 +251,8 @@ class Loop:
 
     def _report(self, judge: bool = True) -> None:
         runtime = self._runtime
-        progress = Progress(peak_bytes=runtime.peak_bytes())
+        progress = Progress(peak_bytes=self.peak_bytes(), compiled_steps=self._compiled_steps)
+        self._compiled_steps = []
         try:
             while self._queued and runtime.has_passed(self._queued[0].samples[-1][1]):
                 block = self._queued.popleft()
@@ -214,7 +262,7 @@ class Loop:
                 self._read_notes(block, items, progress, judge)
                 progress.ends += ends
                 progress.seconds += map(runtime.seconds, (block.start, *marks), marks)
-                progress.items += items[:-1]
+                progress.items += (count * self.counts_items for count in items[:-1])
         finally:
             progress.skipped_updates, progress.cold_steps = self._skipped_updates, self._cold_steps
             self._channel.send(progress)

@@ -2,16 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+
+from pytest_gpubench.measure import checkpointing, parallel
+from pytest_gpubench.measure.materialise import Init, Materialiser
+from pytest_gpubench.precision import Precision
 
 Blocks = type[nn.Module] | tuple[type[nn.Module], ...] | None
+Parallel = Literal["ddp", "fsdp", "tensor", "none"]
+Forward = Callable[..., Any]
+"""Takes the module as its first argument."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The arguments of `prepare`."""
+
+    parallel: Parallel
+    plan: Mapping[str, Any] | None
+    offload: bool
+    mixed: bool
+    checkpoint: checkpointing.Kind
+    compile: bool
+    blocks: Blocks
+    init: Init | None
+    find_unused_parameters: bool
+
+    def __post_init__(self) -> None:
+        if self.parallel not in ("ddp", "fsdp", "tensor", "none"):
+            choices = "'ddp', 'fsdp', 'tensor' or 'none'"
+            raise ValueError(f"prepare: parallel is {choices}, not {self.parallel!r}")
+        for name in ("offload", "mixed"):
+            if getattr(self, name) and self.parallel != "fsdp":
+                raise ValueError(f"prepare: {name}=True needs parallel='fsdp'")
+        if bool(self.plan) != (self.parallel == "tensor"):
+            raise ValueError("prepare: parallel='tensor' and plan= go together")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A module that is compiled as one, and its forward before that."""
+
+    module: nn.Module
+    eager: Forward
+
+    def use(self, forward: Forward) -> None:
+        # As a method, so that a deep copy of the model runs on its own weights.
+        self.module.forward = MethodType(forward, self.module)
+
+
+def prepare(
+    model: nn.Module, recipe: Recipe, precision: Precision, device: torch.device, ranks: int
+) -> tuple[nn.Module, list[Part]]:
+    cast(model, getattr(torch, precision.weights))
+    sharded = recipe.parallel == "fsdp"
+    blocks = find_blocks(model, recipe.blocks)
+    for name, wanted in {"checkpoint": recipe.checkpoint, "plan": recipe.plan}.items():
+        if wanted and not blocks:
+            raise ValueError(f"prepare: {name}= found no list of layers; name a class in blocks=")
+    for part in map(_part, checkpointing.chosen(blocks, recipe.checkpoint)):
+        part.use(functools.wraps(part.eager)(checkpointing.around(part.eager, recipe.checkpoint)))
+    # FSDP's hooks, which run around a block's forward, would each break a graph of the whole.
+    parts = [_part(module) for module in (blocks if sharded and blocks else [model])]
+    for part in parts if recipe.compile else ():
+        part.use(torch.compile(part.eager))
+
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    replicated = ranks > 1 and recipe.parallel == "ddp" and trains
+    if ranks > 1 and not replicated:
+        parallel.copy_from_rank_zero(model, device)
+    materialise = Materialiser(model, device, recipe.init)
+    if sharded:
+        mixed = getattr(torch, precision.autocast) if recipe.mixed and precision.autocast else None
+        shard = parallel.sharder(model, device, recipe.offload, mixed)
+        # Inner modules first: each call takes the parameters that no earlier one has.
+        for module in (*reversed(blocks), model):
+            shard(materialise(module))
+    else:
+        if recipe.plan:
+            split = parallel.splitter(device, recipe.plan, blocks)
+            for block in blocks:
+                split(materialise(block).to(device))
+        materialise(model).to(device)
+    if replicated:
+        model = parallel.replicate(model, device, recipe.find_unused_parameters)
+    return model, parts
+
+
+def _part(module: nn.Module) -> Part:
+    forward = module.forward
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        return Part(module, forward.__func__)
+    return Part(module, lambda _, *args, **kwargs: forward(*args, **kwargs))
 
 
 def find_blocks(model: nn.Module, kinds: Blocks) -> list[nn.Module]:
@@ -33,7 +122,9 @@ def find_blocks(model: nn.Module, kinds: Blocks) -> list[nn.Module]:
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
     """Convert the weights and, from now on, the floating-point inputs."""
-    for tensor in (*model.parameters(), *model.buffers()):
+    # A model that was made in a narrow type has kept some buffers wide on purpose.
+    made_so = dtype != torch.float32 and {p.dtype for p in model.parameters()} == {dtype}
+    for tensor in () if made_so else (*model.parameters(), *model.buffers()):
         # Module.to would also turn complex buffers, such as rotary tables, into real ones.
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
@@ -49,61 +140,3 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
         return value.to(dtype) if is_float else value
 
     model.register_forward_pre_hook(lambda _, *inputs: convert(inputs), with_kwargs=True)
-
-
-def copy_from_rank_zero(model: nn.Module, device: torch.device) -> None:
-    """One tensor at a time, so that a model that is to be sharded need not fit on the device."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        staged = tensor.detach().to(device).contiguous()
-        dist.broadcast(staged, src=0)
-        tensor.detach().copy_(staged)
-
-
-def checkpoint_blocks(blocks: list[nn.Module]) -> None:
-    from torch.utils.checkpoint import checkpoint
-
-    if not blocks:
-        raise ValueError("prepare: found no list of layers to checkpoint; name a class in blocks=")
-    for block in blocks:
-
-        def forward(*args: Any, _plain: Any = block.forward, **kwargs: Any) -> Any:
-            return checkpoint(_plain, *args, use_reentrant=False, **kwargs)
-
-        block.forward = forward
-
-
-def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, offload: bool) -> None:
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-
-    # Offloaded gradients are on the host when they are clipped or checked for overflow.
-    backends = {"cpu": "gloo", device.type: dist.Backend.default_device_backend_map[device.type]}
-    both = ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
-    if not dist.is_initialized():
-        dist.init_process_group(both, store=dist.HashStore(), rank=0, world_size=1)
-    group: Any = dist.new_group(backend=both) if offload else dist.group.WORLD
-    mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))
-    policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
-    # Inner modules first: each call takes the parameters that no earlier one has.
-    for module in (*reversed(blocks), model):
-        fully_shard(module, mesh=mesh, offload_policy=policy)
-
-
-def replicate(model: nn.Module, device: torch.device, find_unused: bool) -> nn.Module:
-    device_ids = None if device.type == "cpu" else [device]
-    return DistributedDataParallel(model, device_ids, find_unused_parameters=find_unused)
-
-
-@contextmanager
-def without_reduction(model: nn.Module) -> Iterator[None]:
-    """Keep gradients on their rank, for all but the last micro-batch of a step."""
-    if isinstance(model, DistributedDataParallel):
-        with model.no_sync():
-            yield
-    else:
-        sharded: Any = model
-        sharded.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            sharded.set_requires_gradient_sync(True)

@@ -21,6 +21,8 @@ def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, objec
         "score": row.score,
         "weight": row.weight,
         "peak_memory_mib": row.peak_memory_mib,
+        "tflops": row.tflops,
+        "mfu_percent": None if row.mfu is None else 100 * row.mfu,
         "verdict": case.comparison.verdict if case.comparison else None,
     }
     return [(f"gpubench.{name}", value) for name, value in values.items() if value is not None]

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 
 from pytest_gpubench.precision import PRECISIONS
 from pytest_gpubench.results.record import CaseResult, Rate
+from pytest_gpubench.results.score import row_of
+
+# The second step may show that a shape varies, and DDP rebuilds its buckets before the third.
+_COMPILING_STEPS = 3
 
 
 def unsettled_rates(case: CaseResult) -> list[Rate]:
@@ -22,7 +26,26 @@ def notes_on(case: CaseResult) -> Iterator[tuple[str, str]]:
         yield "ran without TF32, which the device lacks", ""
     if skipped := max((replica.skipped_updates for replica in case.replicas), default=0):
         yield "the fp16 scaler skipped updates", str(skipped)
+    if case.pretrained:
+        yield "ran the model of --gpubench-pretrained", ""
+    yield from _recompiles(case)
+    if ((row_of(case).mfu) or 0) > 1:
+        yield "has an MFU above 100%, so its FLOP or the device's peak is wrong", ""
     yield from ((note, "") for note in case.notes)
+
+
+def _recompiles(case: CaseResult) -> Iterator[tuple[str, str]]:
+    measured: list[int] = []
+    late: list[int] = []
+    for replica in case.replicas:
+        if rate := replica.rate:
+            steps = [step for step in replica.compiled_steps if step <= replica.samples.steps]
+            measured += (step for step in steps if step > rate.warmup_steps)
+            late += (step for step in steps if step > _COMPILING_STEPS)
+    if measured:
+        yield "recompiled in its measured steps, which lowers the rate", f"step {min(measured)}"
+    elif late:
+        yield "recompiled during measurement, which then started again", f"step {max(late)}"
 
 
 def _doubt(rates: list[Rate]) -> str:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
-from pytest_gpubench.report import comparisons
+from pytest_gpubench.report import comparisons, tables
 from pytest_gpubench.report.errors import group_errors
 from pytest_gpubench.report.notes import notes_on, unsettled_rates
 from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table
 from pytest_gpubench.report.warnings import warnings_on
 from pytest_gpubench.results import verdict
 from pytest_gpubench.results.record import CaseResult, Comparison, Hardware, Run, Settings
-from pytest_gpubench.results.score import failure_rate, overall_score, row_of, scaling
+from pytest_gpubench.results.score import failure_rate, overall_score, row_of
 
 BREAKDOWN = (
     "bench", "fail", "n", "ngpu", "perf", "unit", "sem%", "std%", "peak_memory", "score", "weight",
@@ -37,12 +36,16 @@ def header(hardware: Hardware, settings: Settings) -> list[str]:
 
 
 def summary(run: Run, width: int) -> Iterator[Line]:
-    width = max(width, _LEAST_WIDTH)
+    width, names = max(width, _LEAST_WIDTH), distinct_names(run.cases)
     sections = {
         "System": _system(run),
         "Breakdown": _breakdown(run, width),
-        "Scaling": _scaling(run, width),
-        "Telemetry": _telemetry(run, width),
+        "Scaling": _table(tables.of_scaling(run, names), {0}, width),
+        "Compute": _compute(run, names, width),
+        "Metrics": _table(tables.of_metrics(run, names), {0, 1}, width),
+        "Compile": _compile(run, names, width),
+        "Traces": _traces(run),
+        "Telemetry": _table(tables.of_telemetry(run, names), {0, 7}, width),
         "Warnings": _warnings(run, width),
         "Gate": _gate(run, width),
         "Scores": _scores(run),
@@ -82,6 +85,8 @@ def _system(run: Run) -> Iterator[Line]:
         "host": f"{host.cpu}, {plural(host.cores, 'core')}, {host.memory_mib / 1024:.0f} GiB",
         "software": ", ".join(f"{name} {version}" for name, version in software.items() if version),
     }
+    if run.settings.pretrained:
+        facts["weights"] = run.settings.pretrained
     if host.git:
         facts["commit"] = host.git.commit[:12] + (", with changes" if host.git.dirty else "")
     yield from (Line(f"{name + ':':10}{fact}") for name, fact in facts.items())
@@ -136,53 +141,36 @@ def distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
     }
 
 
-def _scaling(run: Run, width: int) -> Iterator[Line]:
-    names = distinct_names(run.cases)
-    rows = [
-        (
-            names[step.case.id],
-            f"{step.base.gpus} -> {step.case.gpus}",
-            f"{step.speedup:.2f}x",
-            f"{step.efficiency:.0%}",
+def _table(rows: tables.Table, left: Collection[int], width: int) -> list[Line]:
+    return [Line(line) for lines in table(rows, left, width) for line in lines] if rows else []
+
+
+def _compute(run: Run, names: tables.Names, width: int) -> Iterator[Line]:
+    yield from _table(tables.of_compute(run, names), {0, 2, 4}, width)
+    rows = map(row_of, run.cases)
+    if any(row.tflops and row.mfu is None for row in rows):
+        yield Line("MFU needs this device's peak, which --gpubench-peak-tflops can give.")
+
+
+def _compile(run: Run, names: tables.Names, width: int) -> Iterator[Line]:
+    times, graphs = tables.of_speedups(run, names)
+    if times:
+        other = "eager" if run.settings.compile == "none" else run.settings.compile
+        yield Line(
+            f"Eager against {other}; abs_latency in ms, compilation_latency in s, memory in GB."
         )
-        for step in scaling(run.cases)
-    ]
-    if rows and len(run.settings.gpus) > 1:
-        laid_out = table([("bench", "ngpu", "speedup", "efficiency"), *rows], {0}, width)
-        yield from (Line(line) for lines in laid_out for line in lines)
+        yield from (*_table(times, {0}, width), Line(), *_table(graphs, {0}, width))
 
 
-def _telemetry(run: Run, width: int) -> Iterator[Line]:
-    names = distinct_names(run.cases)
-    rows = [("bench", "util%", "watts", "joules", "items/J", "max C", "MHz", "throttled")]
-    for case in run.cases:
-        devices = [device for replica in case.replicas for device in replica.telemetry]
-        known = [device.throttling for device in devices if device.throttling is not None]
-        if any(device.readings for device in devices):
-            rows.append(
-                (
-                    names[case.id],
-                    _whole(fmean, (device.utilisation_percent for device in devices)),
-                    _whole(fmean, (device.power_w for device in devices)),
-                    _whole(fmean, (device.energy_j for device in devices)),
-                    figure(row_of(case).items_per_joule),
-                    _whole(max, (device.temperature_c for device in devices)),
-                    _whole(fmean, (device.clock_mhz for device in devices)),
-                    ", ".join(sorted(set().union(*known))) or ("no" if known else UNKNOWN),
-                )
-            )
-    if rows[1:]:
-        yield from (Line(line) for lines in table(rows, {0, 7}, width) for line in lines)
+def _traces(run: Run) -> Iterator[Line]:
+    for replica in (replica for case in run.cases for replica in case.replicas if replica.traces):
+        others = len(replica.traces) - 1
+        yield Line(replica.traces[0] + f", and {plural(others, 'more rank')}" * bool(others))
 
 
 def _warnings(run: Run, width: int) -> Iterator[Line]:
     for warning, cases in warnings_on(run, distinct_names(run.cases)):
         yield from _listed(f"{warning}, in", cases, width, ("yellow",))
-
-
-def _whole(combine: Callable[[list[float]], float], values: Iterable[float | None]) -> str:
-    known = [value for value in values if value is not None]
-    return f"{combine(known):.0f}" if known else UNKNOWN
 
 
 def _gate(run: Run, width: int) -> Iterator[Line]:

@@ -71,6 +71,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     """A hash of each option of the project's own that was given."""
     smoke: bool = False
     """Each case ran one step, and has no rate."""
+    pretrained: str | None = None
+    """The folder, or the model's name and commit."""
+    compile: str | None = None
+    """The back end that eager steps were compared with."""
+    count_flops: bool = False
+    peak_tflops: tuple[tuple[str, float], ...] = ()
+    """The user's own, by kind of arithmetic."""
 
 
 class Selection(Struct, frozen=True, kw_only=True):
@@ -129,6 +136,44 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     foreign_pids: tuple[int, ...] | None = None
 
 
+class Observed(Struct, frozen=True, kw_only=True):
+    """A number that rank 0 noted in the measured steps."""
+
+    median: float
+    mean: float
+    p99: float
+    count: int
+
+
+class Flops(Struct, frozen=True, kw_only=True):
+    per_item: float
+    counted: bool
+    """By torch's counter; otherwise the benchmark gave it."""
+    peak_tflops: float | None = None
+    """Of the job's devices together, in the case's precision."""
+
+
+class Speedup(Struct, frozen=True, kw_only=True):
+    """One rank's eager steps against its compiled ones, in the names of PyTorch's dynamo runner."""
+
+    speedup: float
+    abs_latency: float
+    """Milliseconds."""
+    compilation_latency: float
+    """Seconds."""
+    compression_ratio: float | None
+    eager_peak_mem: float | None
+    dynamo_peak_mem: float | None
+    """These two are in GB."""
+    calls_captured: int
+    unique_graphs: int
+    graph_breaks: int
+    unique_graph_breaks: int
+    pairs: int
+    output_error: float | None
+    """Relative to the eager outputs; None if they could not be compared."""
+
+
 class Failure(Struct, frozen=True, kw_only=True):
     rank: int
     kind: str
@@ -150,6 +195,13 @@ class Replica(Struct, frozen=True, kw_only=True):
     skipped_updates: int = 0
     """Optimizer steps that the fp16 scaler skipped, warm-up included."""
     metrics: dict[str, float | None] = {}
+    observed: dict[str, Observed] = {}
+    flops: Flops | None = None
+    compiled_steps: tuple[int, ...] = ()
+    """The steps, counted from 1, in which torch.compile made a graph."""
+    speedups: tuple[Speedup, ...] = ()
+    traces: tuple[str, ...] = ()
+    """These two are by rank."""
     starved: float | None = None
     """The share of the measured time in which the device had no work and a batch was awaited."""
     telemetry: tuple[Telemetry, ...] = ()
@@ -218,6 +270,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     memory_tolerance: float | None = None
     tf32: bool = False
     """Whether TF32 was really on."""
+    pretrained: bool = False
+    """Whether it took the weights that the run's settings name."""
     outcome: Outcome
     reason: str | None = None
     """Why it was skipped, or why its failure was expected."""

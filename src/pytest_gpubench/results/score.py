@@ -13,7 +13,7 @@ from pytest_gpubench.results.record import CaseResult
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One case's figures. None is unknown; `sem` and `std` are fractions of `perf`."""
+    """One case's figures. None is unknown; `sem`, `std` and `mfu` are fractions."""
 
     n: int
     fail: int
@@ -24,6 +24,9 @@ class Row:
     std: float | None = None
     peak_memory_mib: float | None = None
     items_per_joule: float | None = None
+    tflops: float | None = None
+    """For each device."""
+    mfu: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ def row_of(case: CaseResult) -> Row:
         # All steps of all replicas as one pool: the spread within each, plus that between them.
         variances = (((r.std or 0) * r.value) ** 2 + (r.value - perf) ** 2 for r in rates)
         std = math.sqrt(fmean(variances)) / perf
+    done = [
+        (r.flops, r.flops.per_item * r.rate.value / 1e12)
+        for r in case.replicas
+        if r.flops and r.rate
+    ]
+    shares = [tflops / flops.peak_tflops for flops, tflops in done if flops.peak_tflops]
     passed = sum(replica.outcome == "ok" for replica in case.replicas)
     return Row(
         n=len(case.replicas),
@@ -57,6 +66,8 @@ def row_of(case: CaseResult) -> Row:
         std=std,
         peak_memory_mib=max(peaks, default=None),
         items_per_joule=fmean(yields) if yields else None,
+        tflops=fmean(tflops for _, tflops in done) / case.gpus if done else None,
+        mfu=fmean(shares) if shares and len(shares) == len(done) else None,
     )
 
 

@@ -40,7 +40,9 @@ PAIRED_LIMITS = {
 
 
 def is_finished(samples: Samples, limits: Limits) -> bool:
-    if samples.steps <= max(limits.min_steps, 2 * limits.cold_steps):
+    if samples.steps <= limits.min_steps or len(samples.seconds) <= 2 * _cold_samples(
+        samples, limits
+    ):
         return False
     if _at_ceiling(samples, limits):
         return True

@@ -1,0 +1,71 @@
+"""Counts a rank's floating-point operations with torch's counter."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules import module as hooks
+from torch.utils import flop_counter
+
+from pytest_gpubench.measure.torch_internals import LocalShapes, flop_counter_of_totals, is_backward
+
+
+class FlopCount:
+    """As MFU is defined, a module that the backward pass runs again counts once."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._counter = flop_counter_of_totals(_formulas())
+        self._depth = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # The counter cannot see into a compiled kernel.
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(hooks.register_module_forward_pre_hook(self._enter))
+            stack.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(self._counter)
+            stack.enter_context(LocalShapes())  # type: ignore[no-untyped-call,unused-ignore]
+            yield
+        self.total += self._counter.get_total_flops()
+
+    def _enter(self, *_: object) -> None:
+        if is_backward():
+            self._depth += 1
+            if self._depth == 1:
+                self.total += self._counter.get_total_flops()
+
+    def _leave(self, *_: object) -> None:
+        if is_backward():
+            self._depth -= 1
+            if self._depth == 0:
+                self.total -= self._counter.get_total_flops()
+
+
+def _formulas() -> dict[Any, Any]:
+    aten = torch.ops.aten
+    return {
+        aten.convolution_backward: _convolution_backward,
+        # torch has formulas for a GPU's attention kernels only.
+        aten._scaled_dot_product_flash_attention_for_cpu: (
+            lambda *shapes, **_: flop_counter.sdpa_flop_count(*shapes[:3])
+        ),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda *shapes, **_: flop_counter.sdpa_backward_flop_count(*shapes[:4])
+        ),
+    }
+
+
+def _convolution_backward(
+    output: list[int], inputs: list[int], weight: list[int], *rest: Sequence[Any], **_: object
+) -> int:
+    """torch's own formula ignores groups, and so multiplies a depthwise layer by its channels."""
+    transposed, wanted = bool(rest[4]), rest[7]
+    forward: int = flop_counter.conv_flop_count(inputs, weight, output, transposed)
+    return forward * sum(map(bool, wanted[:2]))

@@ -1,0 +1,103 @@
+"""Spreads a model over a job's ranks: DDP, FSDP2 or tensor parallelism."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+Apply = Callable[[nn.Module], object]
+
+
+class HostTooSmall(MemoryError):
+    """No batch size would help."""
+
+
+def copy_from_rank_zero(model: nn.Module, device: torch.device) -> None:
+    """One tensor at a time, so that a model that is to be sharded need not fit on the device."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            staged = tensor.detach().to(device).contiguous()
+            dist.broadcast(staged, src=0)
+            tensor.detach().copy_(staged)
+
+
+def replicate(model: nn.Module, device: torch.device, find_unused: bool) -> nn.Module:
+    device_ids = None if device.type == "cpu" else [device]
+    return DistributedDataParallel(model, device_ids, find_unused_parameters=find_unused)
+
+
+def sharder(
+    model: nn.Module, device: torch.device, offload: bool, mixed: torch.dtype | None
+) -> Apply:
+    from torch.distributed import fsdp
+
+    if offload:
+        _check_host_memory(model)
+    mesh, pinned = _mesh(device, also_host=offload), device.type != "cpu"
+    policy = fsdp.CPUOffloadPolicy(pin_memory=pinned) if offload else fsdp.OffloadPolicy()
+
+    def shard(module: nn.Module) -> None:
+        # A block's inputs have the type that the model chose, as rotary tables need to.
+        types = fsdp.MixedPrecisionPolicy(
+            mixed, torch.float32 if mixed else None, cast_forward_inputs=module is model
+        )
+        fsdp.fully_shard(module, mesh=mesh, offload_policy=policy, mp_policy=types)
+
+    return shard
+
+
+def splitter(device: torch.device, plan: Mapping[str, Any], blocks: Sequence[nn.Module]) -> Apply:
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    names = {name for block in blocks for name, _ in block.named_modules()}
+    for pattern in plan:
+        # torch would go on, and every rank would do that part's whole work.
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"prepare: plan names {pattern!r}, which no block has")
+    mesh = _mesh(device)
+    return lambda block: parallelize_module(block, mesh, dict(plan))
+
+
+@contextmanager
+def without_reduction(model: nn.Module) -> Iterator[None]:
+    """Keep gradients on their rank, for all but the last micro-batch of a step."""
+    if isinstance(model, DistributedDataParallel):
+        with model.no_sync():
+            yield
+    else:
+        sharded: Any = model
+        sharded.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            sharded.set_requires_gradient_sync(True)
+
+
+def _check_host_memory(model: nn.Module) -> None:
+    """Pinned memory cannot be swapped out, so finding this out by trying can stall the machine."""
+    needed = sum(p.nbytes * (1 + p.requires_grad) for p in model.parameters())
+    if needed > (total := psutil.virtual_memory().total):
+        raise HostTooSmall(
+            f"its offloaded weights and gradients take {needed / 2**30:.0f} GiB of host memory, "
+            f"and the machine has {total / 2**30:.0f} GiB"
+        )
+
+
+def _mesh(device: torch.device, also_host: bool = False) -> Any:
+    """Offloaded gradients are on the host when they are clipped or checked for overflow."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    backends = {"cpu": "gloo", device.type: dist.Backend.default_device_backend_map[device.type]}
+    both = ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
+    if not dist.is_initialized():
+        dist.init_process_group(both, store=dist.HashStore(), rank=0, world_size=1)
+    group: Any = dist.new_group(backend=both) if also_host else dist.group.WORLD
+    return DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))

@@ -1,0 +1,62 @@
+"""Every use of torch's private API. tests/measure/test_extras.py fails when one of them moves."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def graphs_compiled() -> int:
+    """So far. It does not import the compiler, which takes seconds."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
+def compiler_counters() -> tuple[Counter[str], Counter[str]]:
+    """Its totals, and its graph breaks by reason."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"].copy(), counters["graph_break"].copy()
+
+
+def empty_compiler_cache() -> AbstractContextManager[None]:
+    from torch._inductor import utils
+
+    fresh: AbstractContextManager[None] = utils.fresh_inductor_cache()
+    return fresh
+
+
+def allocations(profile: Any) -> list[int]:
+    """Bytes, in the order in which the profiled code took them and, below 0, gave them back."""
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def is_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def flop_counter_of_totals(formulas: dict[Any, Any]) -> FlopCounterMode:
+    """Without its figures by module, whose hooks fail on some models, such as Reformer."""
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    tracker: Any = nullcontext()
+    tracker.parents = {"Global"}
+    counter.mod_tracker = tracker
+    return counter
+
+
+class LocalShapes(TorchDispatchMode):
+    """Shows the modes around it what this rank does, in place of a DTensor's whole operation."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        return func(*args, **(kwargs or {}))
