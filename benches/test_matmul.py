@@ -23,6 +23,7 @@ def test_matmul(gpubench: GpuBench) -> None:
     side, dtype = SIDES[gpubench.size], getattr(torch, OPERANDS[gpubench.precision])
     # Both operands are random: zeros draw less power, and would flatter a card at its power limit.
     left, right, out = torch.randn(3, side, side, dtype=dtype, device=gpubench.device)
+    gpubench.flops(1e12)
 
     for _ in gpubench.steps():
         for _ in range(gpubench.batch_size):

@@ -24,21 +24,64 @@ ROWS = {
     "t5[tf32-fp16-bs16-1gpu]": "t5",
     "reformer[tf32-fp16-bs32-1gpu]": "reformer",
     "whisper[tf32-fp16-bs64-1gpu]": "whisper",
+    "llm_lora[bf16-true-bs8-1gpu]": "llm-lora-single",
+    "llm_lora[bf16-true-bs8-4gpu]": "llm-lora-ddp-gpus",
+    "llm_lora_mp[bf16-true-bs8-4gpu]": "llm-lora-mp-gpus",
+    "llm_full_mp[bf16-true-bs2-4gpu]": "llm-full-mp-gpus",
+    "llama[bf16-true-bs1-1gpu]": "llama",
 }
+OTHERS = {"llama3_pretrain", "simple_gpt"}
+# Compiling takes half a minute a case, and at the tiny size the two models differ only in this.
+PRETRAINING = "not pretrain or (8b and eager) or 8b-selective or debug-selective-eager"
 
 
-def test_every_benchmark_runs_at_the_tiny_size(project):
+@pytest.fixture(scope="module")
+def folder(new_project):
+    project = new_project()
     project.env["GPUBENCH_CACHE_DIR"] = str(project.path / "cache")
-    args = ("--gpus=2", "--gpubench-steps=2", "-p", "no:cacheprovider", f"--rootdir={project.path}")
-    result = project.run(ROOT / "benches", *args)
+    return project
+
+
+@pytest.fixture(scope="module")
+def result(folder):
+    args = ("--gpus=2", "--gpubench-steps=2", "-p", "no:cacheprovider", f"--rootdir={folder.path}")
+    return folder.run(ROOT / "benches", "-k", PRETRAINING, "--gpubench-count-flops", *args)
+
+
+def test_every_benchmark_runs_at_the_tiny_size(folder, result):
     assert result.code == 0
     skipped = {case["precision"] for case in result.cases.values() if case["outcome"] != "ok"}
     assert skipped == {"tf32"}
-    assert {name.partition("[")[0] for name in result.cases} == {n.partition("[")[0] for n in ROWS}
-    assert all(
-        r["losses"] for c in result.cases.values() for r in c["replicas"] if c["unit"] != "TFLOP"
-    )
-    assert len(list((project.path / "cache").glob("*/*/*.jpg"))) == 40
+    functions = {name.partition("[")[0] for name in result.cases}
+    assert functions == {name.partition("[")[0] for name in ROWS} | OTHERS
+    for name, case in result.cases.items():
+        trains = not name.startswith(("matmul[", "llama[", "simple_gpt["))
+        assert all(r["flops"] and bool(r["losses"]) == trains for r in case["replicas"])
+    assert len(list((folder.path / "cache").glob("*/*/*.jpg"))) == 40
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("llama[fp32", 8),
+        ("simple_gpt", 10),
+        ("llama3_pretrain[bf16-bs2-2gpu-8b-none-eager", 2 * 2 * 16),
+    ],
+)
+def test_a_step_counts_the_tokens_that_it_generated_or_read(result, name, tokens):
+    assert set(result.replica(name)["samples"]["items"]) == {tokens}
+
+
+def test_generation_reports_its_latencies(result):
+    counts = {
+        name: seen["count"] for name, seen in result.replica("llama[fp32")["observed"].items()
+    }
+    assert counts == {"first_token_ms": 2, "between_tokens_ms": 2 * 7}
+
+
+def test_the_compiled_model_compiles_once(result):
+    replica = result.replica("llama3_pretrain[bf16-bs2-2gpu-8b-selective-compiled")
+    assert replica["compiled_steps"] == [1]
 
 
 def test_the_weights_are_the_published_ones_and_collecting_imports_no_library(project):
@@ -47,7 +90,7 @@ def test_the_weights_are_the_published_ones_and_collecting_imports_no_library(pr
         """
         import sys
         def pytest_collection_finish(session):
-            assert not {"torch", "torchvision", "transformers"} & set(sys.modules)
+            assert not {"torch", "torchtune", "torchvision", "transformers"} & set(sys.modules)
             for item in session.items:
                 print("\\nWEIGHT", item.name[5:], item.callspec.params["gpubench"].weight)
         """,

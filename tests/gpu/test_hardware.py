@@ -1,11 +1,13 @@
 """What only a real GPU can show. Run it with `pytest tests/gpu`; it skips where there is none."""
 
+import gzip
 import os
 import time
 
 import pytest
 
 from pytest_gpubench.devices.inventory import accelerators, choose
+from tests.project import ROOT
 
 BENCHES = """
     import torch
@@ -75,15 +77,18 @@ BENCHES = """
 """
 
 
-@pytest.fixture(scope="module")
-def result(new_project):
+def on_gpus(project):
     if choose("auto", None, accelerators([]))[0].name == "cpu":
         pytest.skip("needs a GPU")
-    project = new_project().bench(BENCHES)
     del project.env["CUDA_VISIBLE_DEVICES"], project.env["GPUBENCH_LEASE_DIR"]
     own = ("_VISIBLE_DEVICES", "GPUBENCH_LEASE_DIR")
     project.env.update({name: v for name, v in os.environ.items() if name.endswith(own)})
-    return project.run()
+    return project
+
+
+@pytest.fixture(scope="module")
+def result(new_project):
+    return on_gpus(new_project().bench(BENCHES)).run()
 
 
 def replicas(result, start):
@@ -143,3 +148,17 @@ def test_losses_and_counts_come_back_from_the_device(result):
         samples = replica["samples"]
         assert sum(samples["items"]) == 4096 * len(replica["devices"]) * samples["steps"]
         assert replica["losses"][-1][1] < replica["losses"][0][1]
+
+
+def test_the_language_models_run_with_every_kind_of_extra_step(project):
+    extras = ("--gpubench-count-flops", "--gpubench-compile=inductor", "--gpubench-profile=traces")
+    chosen = ("-k", "llm or simple_gpt or test_llama and not pretrain or 8b-selective")
+    result = on_gpus(project).run(
+        ROOT / "benches", "--rootdir=.", "--gpubench-size=tiny", *chosen, *extras
+    )
+    assert result.code == 0
+    for replica in (case["replicas"][0] for case in result.cases.values() if case["replicas"]):
+        assert replica["flops"]["per_item"] > 0
+        assert all(s["unique_graphs"] and s["dynamo_peak_mem"] for s in replica["speedups"])
+        with gzip.open(replica["traces"][0]) as trace:
+            assert b'"kernel"' in trace.read()

@@ -1,0 +1,56 @@
+"""The sizes of Llama models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    vocabulary: int
+    norm_eps: float = 1e-5
+    rope_base: int = 500_000
+    rope_scaling: int = 1
+    """Llama 3.1 slows its low frequencies by this factor."""
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    def training_flop(self, sequence: int) -> int:
+        """For one token, as torchtitan counts: with no discount for the causal mask."""
+        attention = 2 * self.width * self.head_width * (self.heads + self.kv_heads)
+        block = attention + 3 * self.width * self.hidden + 2 * self.width
+        # The input embedding is only looked up.
+        parameters = self.layers * block + self.width + self.width * self.vocabulary
+        return 6 * parameters + 12 * self.layers * self.width * sequence
+
+
+# fmt: off
+_TINY = Shape(layers=2, width=32, heads=8, kv_heads=2, hidden=64, vocabulary=128)
+
+LLAMA2_7B = {
+    "full": Shape(layers=32, width=4096, heads=32, kv_heads=32, hidden=11008, vocabulary=32000,
+                  rope_base=10_000),
+    "tiny": replace(_TINY, kv_heads=8, rope_base=10_000),
+}
+LLAMA3_DEBUG = {
+    "full": Shape(layers=2, width=256, heads=16, kv_heads=16, hidden=768, vocabulary=2256),
+    "tiny": _TINY,
+}
+LLAMA3_8B = {
+    "full": Shape(layers=32, width=4096, heads=32, kv_heads=8, hidden=14336, vocabulary=128256),
+    "tiny": _TINY,
+}
+LLAMA31_8B = {size: replace(shape, rope_scaling=8) for size, shape in LLAMA3_8B.items()}
+LLAMA31_70B = {
+    "full": Shape(layers=80, width=8192, heads=64, kv_heads=8, hidden=28672, vocabulary=128256,
+                  rope_scaling=8),
+    "tiny": replace(_TINY, layers=3, rope_scaling=8),
+}
+# fmt: on

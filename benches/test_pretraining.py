@@ -1,0 +1,77 @@
+"""Pre-training Llama 3 in the manner of torchtitan."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .shapes import LLAMA3_8B, LLAMA3_DEBUG, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+    from pytest_gpubench import GpuBench
+
+SHAPES = {"debug": LLAMA3_DEBUG, "8b": LLAMA3_8B}
+SEQUENCES = {"debug": {"full": 2048, "tiny": 16}, "8b": {"full": 8192, "tiny": 16}}
+# The learning rate, and the steps of its warm-up.
+SCHEDULES = {"debug": (8e-4, 2), "8b": (3e-4, 200)}
+# Every second block, or by operation.
+SELECTIVE = {"debug": 2, "8b": "selective"}
+
+
+def sharded_llama(gpubench: GpuBench, shape: Shape, **how: Any) -> nn.Module:
+    import torch
+
+    from .llama import Llama, random_weights
+
+    with torch.device("meta"):
+        model = Llama(shape)
+    return gpubench.prepare(model, parallel="fsdp", mixed=True, init=random_weights, **how)
+
+
+def train_step(gpubench: GpuBench, model: nn.Module, optimizer: Optimizer, text: Tensor) -> None:
+    from torch.nn.functional import cross_entropy
+
+    # With no name for the logits, they are freed before the backward pass.
+    gpubench.backward(
+        cross_entropy(model(text[:, :-1]).float().flatten(0, 1), text[:, 1:].flatten())
+    )
+    gpubench.update(optimizer, clip_norm=1.0)
+
+
+@pytest.mark.gpubench(
+    precision="bf16",
+    gpus="all",
+    unit="tokens",
+    weight=0,
+    requires=["torch.distributed.fsdp", "torch._dynamo"],
+)
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("checkpoint", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("debug", marks=pytest.mark.gpubench(batch_size={"full": 8, "tiny": 2})),
+        pytest.param("8b", marks=pytest.mark.gpubench(batch_size={"full": 1, "tiny": 2})),
+    ],
+)
+def test_llama3_pretrain(gpubench: GpuBench, name: str, checkpoint: str, mode: str) -> None:
+    import torch
+
+    shape, sequence = SHAPES[name][gpubench.size], SEQUENCES[name][gpubench.size]
+    kept = {"none": False, "selective": SELECTIVE[name], "full": True}[checkpoint]
+    model = sharded_llama(gpubench, shape, checkpoint=kept, compile=mode == "compiled")
+    rate, warmup = SCHEDULES[name]
+    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / (warmup + 1), total_iters=warmup)
+    gpubench.flops(shape.training_flop(sequence))
+
+    for _ in gpubench.steps():
+        size = gpubench.batch_size, sequence + 1
+        text = torch.randint(shape.vocabulary, size, device=gpubench.device)
+        train_step(gpubench, model, optimizer, text)
+        schedule.step()
+        gpubench.count(gpubench.batch_size * sequence)
