@@ -32,6 +32,7 @@ def shape(value):
         "samples",
         "devices",
         "peak_memory_mib",
+        "peak_host_mib",
         "duration_s",
         "started_at",
         "message",

@@ -14,7 +14,16 @@ from pytest_gpubench.precision import precision_name
 from pytest_gpubench.values import SIZES
 
 AXES = ("precision", "batch_size", "gpus")
-_ARGUMENTS = (*AXES, "unit", "weight", "requires", "timeout", "tolerance", "memory_tolerance")
+_ARGUMENTS = (
+    *AXES,
+    "unit",
+    "weight",
+    "requires",
+    "timeout",
+    "tolerance",
+    "memory_tolerance",
+    "ladder",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Marker:
     timeout_s: float | None
     tolerance: float | None
     memory_tolerance: float | None
+    ladder: bool
 
     def weight_of(self, parameters: Mapping[str, object]) -> float:
         """A weight function gets, by name, those of the case's parameters that it asks for."""
@@ -70,6 +80,8 @@ def read_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Marker:
     )
     if timeout == 0:
         raise UserError("timeout: 0 is not a number of seconds above 0")
+    if not isinstance(ladder := kwargs.get("ladder", False), bool):
+        raise UserError(f"ladder: {ladder!r} is neither True nor False")
     return Marker(
         axes={axis: kwargs[axis] for axis in AXES if axis in kwargs},
         unit=unit.strip(),
@@ -78,6 +90,7 @@ def read_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Marker:
         timeout_s=timeout,
         tolerance=tolerance,
         memory_tolerance=memory_tolerance,
+        ladder=ladder,
     )
 
 

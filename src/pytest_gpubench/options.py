@@ -39,6 +39,7 @@ class Options:
     markdown: Path | None = None
     pretrained: str | None = None
     """An absolute folder, or a name on the hub."""
+    data: Path | None = None
     count_flops: bool = False
     peak_tflops: tuple[tuple[str, float], ...] = ()
     compile: str | None = None
@@ -104,6 +105,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
         str,
         "real weights for the benchmarks that take them: a Hugging Face name, or a folder",
     ),
+    "data": ("PATH", values.existing, "real data, for the benchmarks that take it"),
     "peak_tflops": (
         "PEAK",
         values.peak_tflops,
@@ -143,8 +145,8 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     ),
 }
 _ONLY_LOOKING = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "help")
-_PATHS = ("weights", "json", "markdown", "compile_csv", "profile")
-_OFF_IF_EMPTY = ("compare", "against", "pretrained", "compile", "compile_csv", "profile")
+_PATHS = ("weights", "json", "markdown", "compile_csv", "profile", "data")
+_OFF_IF_EMPTY = ("compare", "against", "pretrained", "data", "compile", "compile_csv", "profile")
 SWITCHES = {
     "count_flops": "count the FLOP of benchmarks that give no formula, for TFLOP/s and MFU",
     "resume": "continue the last run: keep the cases that passed, and run the others",

@@ -47,6 +47,7 @@ class Plan:
             options=self.other_options,
             smoke=self.options.smoke,
             pretrained=self.pretrained.label if self.pretrained else None,
+            data=str(self.options.data) if self.options.data else None,
             compile=self.options.compile,
             count_flops=self.options.count_flops,
             peak_tflops=self.options.peak_tflops,

@@ -39,6 +39,7 @@ def target_of(item: pytest.Function, case: Case, size: str) -> Target:
         weight=case.weight,
         tolerance=case.marker.tolerance,
         memory_tolerance=case.marker.memory_tolerance,
+        ladder=case.marker.ladder,
         outcome="skipped",
         location=location,
     )

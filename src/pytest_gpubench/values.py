@@ -96,6 +96,12 @@ def report_path(text: str) -> Path:
     return path
 
 
+def existing(text: str) -> Path:
+    if not os.access(text, os.R_OK):
+        raise UserError(f"{text} does not exist, or cannot be read")
+    return Path(text).resolve()
+
+
 def report_folder(text: str) -> Path:
     report_path(str(Path(text, "trace")))
     return Path(text)

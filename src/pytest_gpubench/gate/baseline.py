@@ -22,7 +22,7 @@ from pytest_gpubench.results.record import (
 from pytest_gpubench.selection import absent, key_of
 
 # These choose or weigh cases, or are refused.
-_NOT_LISTED = ("size", "gpus", "replicas", "weights", "pretrained", "peak_tflops")
+_NOT_LISTED = ("size", "gpus", "replicas", "weights", "pretrained", "data", "peak_tflops")
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def mismatches(run: Run, now: Present) -> list[str]:
     """What forbids a comparison."""
 
     def facts(side: Run | Present) -> dict[str, object]:
-        workload = {"size": side.settings.size, "pretrained": side.settings.pretrained}
+        workload = {name: getattr(side.settings, name) for name in ("size", "pretrained", "data")}
         return {**differences.machine(side.hardware, side.host), **workload}
 
     counts = ((len(case.replicas), now.replicas(case)) for case in run.cases if case.replicas)

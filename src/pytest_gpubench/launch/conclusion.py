@@ -118,12 +118,14 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
     peaks = [rank.peak_bytes for rank in job.ranks if rank.peak_bytes is not None]
     summary = job.ranks[0].finished
     yardsticks = (rank.finished.yardstick_s for rank in job.ranks if rank.finished)
+    on_host = [rank.finished.peak_host_bytes or 0 for rank in job.ranks if rank.finished]
     replica = Replica(
         devices=tuple(rank.assignment.device.uuid for rank in job.ranks),
         outcome=outcome,
         rate=rate,
         samples=job.pacer.samples(),
         peak_memory_mib=max(peaks) / 2**20 if peaks else None,
+        peak_host_mib=max(on_host, default=0) / 2**20 or None,
         losses=tuple(job.losses[:: len(job.losses) // _MOST_POINTS + 1]),
         skipped_updates=job.skipped_updates,
         metrics=summary.metrics if summary else {},

@@ -109,6 +109,7 @@ class Launcher:
             first_core=None if first is None else first + replica * case.gpus + rank,
             coverage=self._coverage,
             pretrained=plan.pretrained.folder if plan.pretrained else None,
+            data=plan.settings.data,
             count_flops=options.count_flops,
             compile_backend=options.compile,
             trace_file=str(traces / _trace_name(case, rank)) if traces else None,

@@ -50,6 +50,7 @@ class Assignment(Struct, tag=True, kw_only=True):
     """The place, among its cores, of the one to start on."""
     coverage: dict[str, Any] | None
     pretrained: str | None
+    data: str | None
     count_flops: bool
     compile_backend: str | None
     trace_file: str | None
@@ -182,6 +183,7 @@ class Finished(Struct, tag=True, kw_only=True):
     """The rank's last message, after teardown."""
 
     peak_bytes: int | None = None
+    peak_host_bytes: int | None = None
     yardstick_s: float | None = None
     metrics: dict[str, float | None] = {}
     observed: dict[str, Observed] = {}

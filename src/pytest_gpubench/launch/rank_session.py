@@ -99,8 +99,10 @@ class RankSession:
         project = (config.rootpath, Path(self._assignment.file).parent)
         modules = [*imported.since(self._preloaded), *conftests]
         origin = self._assignment.origin
+        peak_bytes, peak_host_bytes = self._loop.peaks()
         return Finished(
-            peak_bytes=self._loop.peak_bytes(),
+            peak_bytes=peak_bytes,
+            peak_host_bytes=peak_host_bytes,
             yardstick_s=self._loop.yardstick_s,
             metrics=self._loop.readable(self._usage.metrics),
             observed=self._usage.observed(self._loop.measured),

@@ -91,6 +91,11 @@ class GpuBench:
         self._usage.pretrained = folder is not None
         return Path(folder) if folder else None
 
+    @property
+    def data(self) -> Path | None:
+        """The file or folder of `--gpubench-data`, if that was given."""
+        return Path(self._assignment.data) if self._assignment.data else None
+
     @overload
     def steps(self, batches: None = None) -> Iterator[int]: ...
     @overload

@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from pytest_gpubench.devices.backend import Runtime
+from pytest_gpubench.devices.cpu import CpuRuntime
 from pytest_gpubench.devices.placement import move_to_core
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
 from pytest_gpubench.launch.messages import Measured, Order, Progress, Ready
@@ -84,7 +85,8 @@ class Loop:
         self._skipped_updates = self._skips_in_a_row = 0
         self._cold_steps = 1
         self._compiled_steps: list[int] = []
-        self._measured_peak: tuple[int | None] | None = None
+        self._host = CpuRuntime()
+        self._measured_peaks: tuple[int | None, int] | None = None
 
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         if self._state != "new":
@@ -143,7 +145,7 @@ class Loop:
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
         """Around steps that follow the timed loop, and which the benchmark must not leave."""
-        self._measured_peak = (self._runtime.peak_bytes(),)
+        self._measured_peaks = self.peaks()
         self._state, self.is_extra = "running", True
         yield
         self._state, self.is_extra = "complete", False
@@ -168,8 +170,9 @@ class Loop:
         self.settle()
         return runtime.seconds(start, end)
 
-    def peak_bytes(self) -> int | None:
-        return self._measured_peak[0] if self._measured_peak else self._runtime.peak_bytes()
+    def peaks(self) -> tuple[int | None, int]:
+        """In bytes, on the device and on the host, without the unmeasured steps."""
+        return self._measured_peaks or (self._runtime.peak_bytes(), self._host.peak_bytes())
 
     def count(self, items: Any) -> None:
         if self._state != "running":
@@ -251,7 +254,7 @@ class Loop:
 
     def _report(self, judge: bool = True) -> None:
         runtime = self._runtime
-        progress = Progress(peak_bytes=self.peak_bytes(), compiled_steps=self._compiled_steps)
+        progress = Progress(peak_bytes=self.peaks()[0], compiled_steps=self._compiled_steps)
         self._compiled_steps = []
         try:
             while self._queued and runtime.has_passed(self._queued[0].samples[-1][1]):

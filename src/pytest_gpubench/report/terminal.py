@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from pytest_gpubench.report import comparisons, tables
 from pytest_gpubench.report.errors import group_errors
+from pytest_gpubench.report.ladder import ladders_of
 from pytest_gpubench.report.notes import notes_on, unsettled_rates
-from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table
+from pytest_gpubench.report.text import UNKNOWN, figure, percent, plural, printable, table, whole
 from pytest_gpubench.report.warnings import warnings_on
 from pytest_gpubench.results import verdict
 from pytest_gpubench.results.record import CaseResult, Comparison, Hardware, Run, Settings
@@ -41,6 +42,7 @@ def summary(run: Run, width: int) -> Iterator[Line]:
         "System": _system(run),
         "Breakdown": _breakdown(run, width),
         "Scaling": _table(tables.of_scaling(run, names), {0}, width),
+        "Ladder": _ladders(run, width),
         "Compute": _compute(run, names, width),
         "Metrics": _table(tables.of_metrics(run, names), {0, 1}, width),
         "Compile": _compile(run, names, width),
@@ -85,8 +87,8 @@ def _system(run: Run) -> Iterator[Line]:
         "host": f"{host.cpu}, {plural(host.cores, 'core')}, {host.memory_mib / 1024:.0f} GiB",
         "software": ", ".join(f"{name} {version}" for name, version in software.items() if version),
     }
-    if run.settings.pretrained:
-        facts["weights"] = run.settings.pretrained
+    given = {"weights": run.settings.pretrained, "data": run.settings.data}
+    facts |= {name: source for name, source in given.items() if source}
     if host.git:
         facts["commit"] = host.git.commit[:12] + (", with changes" if host.git.dirty else "")
     yield from (Line(f"{name + ':':10}{fact}") for name, fact in facts.items())
@@ -126,7 +128,7 @@ def breakdown_cells(case: CaseResult, name: str) -> tuple[str, ...]:
         f"{case.unit}/s",
         percent(row.sem),
         percent(row.std),
-        UNKNOWN if row.peak_memory_mib is None else f"{row.peak_memory_mib:.0f}",
+        whole(row.peak_memory_mib),
         figure(row.score),
         f"{row.weight:.2f}",
     )
@@ -143,6 +145,11 @@ def distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
 
 def _table(rows: tables.Table, left: Collection[int], width: int) -> list[Line]:
     return [Line(line) for lines in table(rows, left, width) for line in lines] if rows else []
+
+
+def _ladders(run: Run, width: int) -> Iterator[Line]:
+    for index, (title, rows) in enumerate(ladders_of(run)):
+        yield from (*[Line()] * bool(index), Line(f"{title}:"), *_table(rows, {0}, width))
 
 
 def _compute(run: Run, names: tables.Names, width: int) -> Iterator[Line]:

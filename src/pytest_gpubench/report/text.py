@@ -19,6 +19,10 @@ def figure(value: float | None) -> str:
     return f"{value:.{decimals}f}"
 
 
+def whole(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}"
+
+
 def percent(fraction: float | None) -> str:
     return UNKNOWN if fraction is None else f"{fraction:.{0 if fraction >= 0.9995 else 1}%}"
 

@@ -73,6 +73,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """Each case ran one step, and has no rate."""
     pretrained: str | None = None
     """The folder, or the model's name and commit."""
+    data: str | None = None
     compile: str | None = None
     """The back end that eager steps were compared with."""
     count_flops: bool = False
@@ -190,6 +191,8 @@ class Replica(Struct, frozen=True, kw_only=True):
     rate: Rate | None = None
     samples: Samples = Samples()
     peak_memory_mib: float | None = None
+    peak_host_mib: float | None = None
+    """The growth of the largest rank's resident memory."""
     losses: tuple[tuple[int, float], ...] = ()
     """Rank 0's loss after some of the steps."""
     skipped_updates: int = 0
@@ -268,6 +271,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     weight: float
     tolerance: float | None = None
     memory_tolerance: float | None = None
+    ladder: bool = False
+    """Whether it is shown against its function's first such case."""
     tf32: bool = False
     """Whether TF32 was really on."""
     pretrained: bool = False
