@@ -65,7 +65,9 @@ def test_llama3_pretrain(gpubench: GpuBench, name: str, checkpoint: str, mode: s
     kept = {"none": False, "selective": SELECTIVE[name], "full": True}[checkpoint]
     model = sharded_llama(gpubench, shape, checkpoint=kept, compile=mode == "compiled")
     rate, warmup = SCHEDULES[name]
-    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), rate, betas=(0.9, 0.95), weight_decay=0.1, fused=True
+    )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / (warmup + 1), total_iters=warmup)
     gpubench.flops(shape.training_flop(sequence))
 

@@ -22,6 +22,13 @@ def cpu_limit() -> float | None:
     return min(limits, default=None)
 
 
+def memory_limit() -> int | None:
+    """The tightest on the way up, in bytes."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = (_read(folder / name).strip() for folder in _folders("memory") for name in names)
+    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+
+
 def oom_kills() -> int | None:
     """How many of the group's processes the kernel has killed for memory; None if unknown."""
     for folder in _folders("memory"):

@@ -85,7 +85,9 @@ class Collection:
             resume.check(
                 old, plan.hardware, plan.settings, describe_host(root, self._options.environ), root
             )
-            self._runner.kept = {case.id: case for case in old.cases if case.outcome == "ok"}
+            passed = (case for case in old.cases if case.outcome == "ok")
+            traced = self._options.profile is not None
+            self._runner.kept = {c.id: c for c in passed if c.replicas[0].traces or not traced}
 
     def _check(self, items: list[pytest.Item]) -> None:
         if self._bad_markers:

@@ -55,6 +55,11 @@ def usable_cores() -> int:
     return max(min(cores, int(cgroup.cpu_limit() or cores)), 1)
 
 
+def usable_memory_bytes() -> int:
+    total: int = psutil.virtual_memory().total
+    return min(total, cgroup.memory_limit() or total)
+
+
 def _packages() -> dict[str, str]:
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():

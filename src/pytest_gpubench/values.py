@@ -108,7 +108,7 @@ def report_folder(text: str) -> Path:
 
 
 def backend(text: str) -> str:
-    if not text.isidentifier():
+    if not text.isidentifier() or (os.path.lexists(text) and not re.search("eager|inductor", text)):
         raise UserError(f"{text!r} is not a back end; try inductor, aot_eager, eager or none")
     return "none" if text.lower() == "none" else text
 

@@ -46,6 +46,15 @@ def test_compiled(gpubench):
     opaque = lambda graph, inputs: lambda *inputs: [torch.ones(1, requires_grad=True)]
     train(gpubench, torch.compile(nn.Linear(8, 8), backend=opaque))
 
+def test_encoder(gpubench):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with torch.inference_mode():
+        gpubench(layer, torch.ones(1, 4, 8))
+
+def test_recurrent(gpubench):
+    lstm, head = nn.LSTM(8, 8), nn.Linear(8, 8)
+    gpubench(lambda: head(lstm(ROWS)[0]))
+
 def test_nothing_known(gpubench):
     gpubench(ROWS.exp)
 
@@ -118,6 +127,7 @@ PRODUCT = 2 * 8 * 8
         ("split", PRODUCT),
         ("depthwise", 3 * 2 * 16 * 9 * 4),
         ("attention", 2 * 2 * 2 * 4 * 4 * 8),
+        ("encoder", 4 * 6 * PRODUCT + 2 * 2 * 4 * 4 * 8),
         ("compiled", 3 * PRODUCT),
     ],
 )
@@ -126,9 +136,10 @@ def test_the_counter_finds_the_work_that_the_model_needs(result, name, per_item)
     assert (flops["per_item"], flops["counted"]) == (per_item, True)
 
 
-def test_a_count_of_nothing_is_unknown(result):
-    assert result.replica("nothing_known")["flops"] is None
-    assert "knows none of its operations" in result.section("Breakdown") + result.out
+@pytest.mark.parametrize("name", ["nothing_known", "recurrent"])
+def test_a_count_that_misses_the_work_is_unknown(result, name):
+    assert result.replica(name)["flops"] is None
+    assert result.case(name)["notes"][0].startswith("has no TFLOP/s")
 
 
 def test_extra_steps_are_in_no_figure(result):

@@ -6,6 +6,7 @@ import pytest
 
 BENCHES = """
 import copy
+from types import SimpleNamespace
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
@@ -112,6 +113,46 @@ def test_a_narrow_model_keeps_its_wide_buffers(gpubench):
         assert gpubench.prepare(model).frequencies.dtype == expected
     gpubench(int)
 
+@pytest.mark.gpubench(gpus=2)
+def test_tensor_parallel_training(gpubench):
+    split, alone = (gpubench.prepare(meta(), parallel="tensor", plan=PLAN), meta())
+    Materialiser(alone, gpubench.device, None)(alone)
+    for model in (split, alone):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=True)
+        for _ in range(2):
+            gpubench.backward(model(TOKENS).square().sum())
+            gpubench.update(optimizer, clip_norm=0.5)
+    torch.testing.assert_close(split(TOKENS), alone(TOKENS))
+    gpubench(int)
+
+@pytest.mark.gpubench(gpus=2)
+def test_other_layouts(gpubench):
+    network = meta()
+    tied = nn.Sequential(network.embedding, *network.blocks, network.head)
+    gpubench.prepare(tied, parallel="fsdp")(TOKENS)
+    with torch.device("meta"):
+        named = nn.ModuleDict({"a": nn.TransformerEncoderLayer(8, 2), "b": Block()})
+    holder = nn.Module()
+    holder.layers = named
+    gpubench.prepare(holder, parallel="fsdp")
+    assert all(hasattr(block, "unshard") for block in named.values())
+    gpubench(int)
+
+@pytest.mark.gpubench(precision="bf16-true")
+def test_caches(gpubench):
+    class Remembers(Net):
+        config = SimpleNamespace(use_cache=True)
+        def forward(self, cache):
+            cache["used"] = self.config.use_cache
+    gpubench.prepare(Remembers(), checkpoint=True)(cache := {})
+    assert cache == {"used": False}
+    gpubench(int)
+
+def test_bad_mask(gpubench):
+    network = meta()
+    network.blocks[0].register_buffer("mask", torch.ones(2, dtype=torch.bool, device="meta"))
+    gpubench.prepare(network)
+
 def test_bad_init(gpubench):
     network = meta()
     network.blocks[1].scale = nn.Parameter(torch.empty(1, device="meta"))
@@ -162,11 +203,12 @@ def test_a_mixed_model_is_not_taken_for_one_that_ignores_its_precision(result):
     ("name", "outcome", "cause"),
     [
         ("bad_init", "error", "blocks.1.scale was on the meta device and got no values"),
+        ("bad_mask", "error", "blocks.0.mask was on the meta device and got no values"),
         ("bad_plan", "error", "plan names 'upp', which no block has"),
         ("bad_no_plan", "error", "parallel='tensor' and plan= go together"),
         ("bad_checkpoint", "error", "not 'ful'"),
         ("bad_mixed", "error", "mixed=True needs parallel='fsdp'"),
-        ("bad_host", "oom", "GiB of host memory, and the machine has"),
+        ("bad_host", "oom", "GiB of host memory, and this job may use"),
     ],
 )
 def test_what_cannot_be_prepared_says_why(result, name, outcome, cause):

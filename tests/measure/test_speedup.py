@@ -75,6 +75,47 @@ def test_dropout(gpubench):
 def test_random(gpubench):
     train(gpubench, Net(lambda x: x + torch.rand_like(x)))
 
+def test_python_random(gpubench):
+    import random
+    train(gpubench, Net(torch.compiler.disable(lambda x: x * random.random())))
+
+def test_wrong_in_training(gpubench):
+    class Wrong(nn.Dropout):
+        def forward(self, x):
+            return super().forward(x) * (1 + (self.training and torch.compiler.is_compiling()))
+    train(gpubench, Net(Wrong()))
+
+def test_not_a_number(gpubench):
+    model = gpubench.prepare(Net(lambda x: x * torch.nan))
+    for _ in gpubench.steps():
+        now[0] += 8
+        model(ROWS)
+
+def test_own_compile(gpubench):
+    model = torch.compile(gpubench.prepare(Net()), backend="eager")
+    for _ in gpubench.steps():
+        now[0] += 8
+        model(ROWS)
+
+def test_many_blocks(gpubench):
+    class Numbered(nn.Linear):
+        def forward(self, x):
+            return x * len(self.label)
+    blocks = nn.Sequential(*(Numbered(1, 1) for _ in range(10)))
+    for index, block in enumerate(blocks):
+        block.label = "x" * index
+    model = gpubench.prepare(blocks, parallel="fsdp")
+    for _ in gpubench.steps():
+        now[0] += 8
+        model(ROWS)
+
+def test_many_shapes(gpubench):
+    double = torch.compile(lambda x: 2 * x, backend="eager", dynamic=False)
+    for _ in gpubench.steps():
+        now[0] += 8
+        for size in range(2, 12):
+            double(torch.ones(size))
+
 def test_never_called(gpubench):
     model = gpubench.prepare(Net())
     for _ in gpubench.steps():
@@ -140,9 +181,24 @@ def test_each_figure_is_what_its_name_says_and_the_rate_stays_eager(result):
     assert result.replica("faster")["rate"]["value"] == 1 / 8
 
 
-def test_compiled_outputs_that_differ_fail_the_case(result):
-    assert result.case("wrong")["outcome"] == "error"
-    assert "output 0 of Net is off by" in result.failure("wrong")["message"]
+@pytest.mark.parametrize("name", ["wrong", "wrong_in_training"])
+def test_compiled_outputs_that_differ_fail_the_case(result, name):
+    assert result.case(name)["outcome"] == "error"
+    assert "output 0 of Net is off by" in result.failure(name)["message"]
+
+
+def test_a_benchmark_may_compile_by_itself(result):
+    assert speedup(result, "own_compile")["output_error"] == 0
+
+
+def test_every_block_is_compiled_however_many_differ(result):
+    assert speedup(result, "many_blocks")["unique_graphs"] == 10
+
+
+def test_a_mistyped_back_end_fails_before_anything_is_measured(project):
+    result = project.bench("def test_a(gpubench): gpubench(int)").run("--gpubench-compile=inducter")
+    assert "torch has no back end 'inducter'" in result.failure("a")["message"]
+    assert result.replica("a")["samples"]["steps"] == 0
 
 
 def test_the_check_turns_dropout_off_and_leaves_the_model_as_it_was(result):
@@ -157,6 +213,9 @@ def test_both_steps_of_a_pair_get_the_same_batch(result):
     ("name", "note"),
     [
         ("random", "compiled outputs were not checked: it draws random numbers"),
+        ("python_random", "it draws random numbers"),
+        ("not_a_number", "it returns no finite floating-point number"),
+        ("many_shapes", "limit on recompiles, so a part of it ran eagerly"),
         ("never_called", "nothing was compiled"),
         ("unprepared", "no model went through gpubench.prepare()"),
     ],

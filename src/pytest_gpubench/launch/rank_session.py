@@ -199,6 +199,7 @@ class RankSession:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
+        self._extras.check()
         self._in_call = True
         try:
             yield

@@ -6,7 +6,10 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -25,6 +28,8 @@ _ROUNDING["tf32"] = _ROUNDING["fp16"]
 # Unrelated outputs of the same size are 1.4 apart.
 _LOOSEST = 0.5
 
+_Mode = Callable[[nn.Module], object]
+
 
 class Disagreement(AssertionError):
     """The compiled model computes something else."""
@@ -40,7 +45,7 @@ class Agreement:
     def __init__(self, precision: Precision, device: torch.device) -> None:
         self.error: float | None = None
         """The largest among the outputs that could be judged."""
-        self.obstacles: list[str] = []
+        self.notes: list[str] = []
         self._step, self._accepted = _ROUNDING[precision.arithmetic]
         self._device = device
         self._failure: str | None = None
@@ -63,35 +68,38 @@ class Agreement:
     def _check(self, part: Part, compiled: Forward, inputs: Any) -> None:
         module = part.module
 
-        def outputs(forward: Forward, evaluate: bool) -> tuple[list[torch.Tensor], bool]:
-            """And whether it drew random numbers."""
+        def outputs(forward: Forward, mode: _Mode) -> list[torch.Tensor] | None:
+            """None if it drew random numbers."""
             args, kwargs = _copied(inputs)
             with _leaving_no_trace(module, self._device):
-                if evaluate:
-                    module.eval()
+                mode(module)
                 before = _random_state(self._device)
                 found = list(_floats(forward(module, *args, **kwargs)))
-                return found, not torch.equal(before, _random_state(self._device))
+                return found if before == _random_state(self._device) else None
 
         try:
-            _copied(inputs)
-        except Exception:
-            self.obstacles.append("its inputs cannot be copied")
-            return
-        with torch.compiler.set_stance("force_eager"):
-            eager, random = outputs(part.eager, False)
-            if evaluate := random:
-                # A compiled dropout draws other numbers.
-                eager, random = outputs(part.eager, True)
-            if random or not eager:
-                cause = (
-                    "it draws random numbers" if random else "it returns no floating-point tensor"
-                )
-                self.obstacles.append(cause)
-                return
+            # A compiled dropout draws other numbers.
+            for mode in (_as_it_is, _without_dropout, nn.Module.eval):
+                if (eager := outputs(part.eager, mode)) is not None:
+                    break
+            else:
+                return self._cannot("it draws random numbers")
+            if not any(tensor.isfinite().any() for tensor in eager):
+                return self._cannot("it returns no finite floating-point number")
             with _rounding_differently(module, self._step):
-                disturbed, _ = outputs(part.eager, evaluate)
-        self._judge(type(module).__name__, eager, disturbed, outputs(compiled, evaluate)[0])
+                disturbed = outputs(part.eager, mode) or []
+            with torch.compiler.set_stance("default"):
+                got = outputs(compiled, mode) or []
+            self._judge(type(module).__name__, eager, disturbed, got)
+        except Exception as error:
+            # The model has run both ways by now, so the fault is the check's.
+            return self._cannot(f"trying raised {type(error).__name__}")
+        if mode is nn.Module.eval:
+            self.notes.append("compiled outputs were checked in eval mode only")
+        return None
+
+    def _cannot(self, why: str) -> None:
+        self.notes.append(f"compiled outputs were not checked: {why}")
 
     def _judge(self, name: str, *sides: list[torch.Tensor]) -> None:
         eager, disturbed, compiled = sides
@@ -107,7 +115,7 @@ class Agreement:
                     f"where rounding explains {tolerance:.3g}"
                 )
             elif tolerance > _LOOSEST and error > self._accepted:
-                self.obstacles.append("rounding alone changes its outputs as much as a fault would")
+                self._cannot("rounding alone changes its outputs as much as a fault would")
             else:
                 self.error = max(self.error or 0, error)
 
@@ -120,32 +128,58 @@ def _error(expected: torch.Tensor, got: torch.Tensor) -> float:
     return change / size if size else change
 
 
+def _as_it_is(module: nn.Module) -> None:
+    pass
+
+
+def _without_dropout(module: nn.Module) -> None:
+    """Still in training mode, so that the graph stays close to the one that was timed."""
+    for member in module.modules():
+        for name, value in vars(member).items():
+            if isinstance(value, float) and (name == "p" or "drop" in name):
+                vars(member)[name] = 0.0
+
+
 @contextmanager
 def _leaving_no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
     """A cache, a running mean or a counter of the module is afterwards as it was."""
-    attributes = [(vars(member), dict(vars(member))) for member in module.modules()]
-    buffers = [
-        (member, name, buffer, buffer.detach().clone())
-        for member in module.modules()
-        for name, buffer in member.named_buffers(recurse=False)
-    ]
-    # A checkpoint around the module must not count these tensors among its own.
-    apart = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with own_random_numbers(device), apart:
+    with ExitStack() as stack:
+        for member in module.modules():
+            stack.callback(_restore_attributes, member, dict(vars(member)))
+            for name, buffer in member.named_buffers(recurse=False):
+                if buffer.layout == torch.strided:
+                    stack.callback(_restore_buffer, member, name, buffer, buffer.detach().clone())
+        stack.enter_context(own_random_numbers(device))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        # No backward pass follows, so nothing is kept for one.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_dropped, _dropped))
         yield
-    for member, name, buffer, values in buffers:
-        setattr(member, name, buffer)
-        if not torch.equal(buffer, values):
-            buffer.data.copy_(values)
-    for now, before in attributes:
-        now.clear()
-        now.update(before)
+
+
+def _dropped(saved: Any) -> Any:
+    return None
+
+
+def _restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: torch.Tensor, was: torch.Tensor) -> None:
+    setattr(module, name, buffer)
+    if not torch.equal(buffer, was):
+        buffer.data.copy_(was)
 
 
 @contextmanager
 def _rounding_differently(module: nn.Module, step: float) -> Iterator[None]:
     def disturb(_module: nn.Module, _inputs: object, output: object) -> object:
-        if not (isinstance(output, torch.Tensor) and output.is_floating_point()):
+        if (
+            not (isinstance(output, torch.Tensor) and output.is_floating_point())
+            or output.is_nested
+        ):
             return None
         # A function of the values, so that ranks which hold the same ones still do.
         pattern = (output.detach().float() * 12345).sin().nan_to_num()
@@ -158,9 +192,11 @@ def _rounding_differently(module: nn.Module, step: float) -> Iterator[None]:
         yield
 
 
-def _random_state(device: torch.device) -> torch.Tensor:
+def _random_state(device: torch.device) -> object:
     own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return torch.cat([torch.get_rng_state(), *own])
+    numpy = sys.modules.get("numpy")
+    others = random.getstate(), numpy and pickle.dumps(numpy.random.get_state())
+    return torch.cat([torch.get_rng_state(), *own]).tolist(), others
 
 
 def _copied(value: Any) -> Any:

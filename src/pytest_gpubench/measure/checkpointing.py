@@ -33,6 +33,14 @@ def chosen(blocks: list[nn.Module], kind: Kind) -> list[nn.Module]:
     return blocks[int(kind) - 1 :: int(kind)] if kind else []
 
 
+def turn_off_kv_cache(model: nn.Module) -> None:
+    """transformers' blocks would add to it again when they are recomputed."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", None) is True:
+            config.use_cache = False
+
+
 def around(plain: Callable[..., Any], kind: Kind) -> Callable[..., Any]:
     from torch.utils.checkpoint import checkpoint
 

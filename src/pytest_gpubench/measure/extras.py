@@ -17,6 +17,7 @@ from pytest_gpubench.precision import PRECISIONS
 
 _COUNTED_STEPS = 2
 _TRACED_STEPS = 3
+_USUAL_BACKENDS = (None, "inductor", "aot_eager", "eager", "none")
 
 
 class Extras:
@@ -33,6 +34,13 @@ class Extras:
     def wanted(self) -> bool:
         given = self._assignment
         return bool(given.count_flops or given.trace_file or given.compile_backend)
+
+    def check(self) -> None:
+        """Before anything is measured. Asking torch imports its compiler, which takes memory."""
+        name = self._assignment.compile_backend
+        if name not in _USUAL_BACKENDS and name not in torch.compiler.list_backends(()):
+            known = ", ".join(map(str, _USUAL_BACKENDS[1:]))
+            raise ValueError(f"--gpubench-compile: torch has no back end {name!r}; try {known}")
 
     def run(self, fetch: Callable[[], Any]) -> Iterator[Any]:
         given, measured = self._assignment, self._loop.measured
@@ -85,6 +93,8 @@ class Extras:
             with count.counting():
                 yield batch
             self.findings.counted_items += self._loop.settle()
-        self.findings.counted_flop = float(count.total)
-        if not count.total:
-            self.notes.append("has no TFLOP/s, since torch's counter knows none of its operations")
+        if count.total and not count.is_partial:
+            self.findings.counted_flop = float(count.total)
+        else:
+            what = "no fused recurrent layer" if count.is_partial else "none of its operations"
+            self.notes.append(f"has no TFLOP/s, since torch's counter knows {what}")

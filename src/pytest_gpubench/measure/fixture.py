@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import chain, count
 from pathlib import Path
@@ -20,7 +20,7 @@ from pytest_gpubench.measure.batches import COLD_STEPS, feed, prefetched
 from pytest_gpubench.measure.extras import Extras
 from pytest_gpubench.measure.loop import Loop
 from pytest_gpubench.measure.materialise import Init
-from pytest_gpubench.measure.parallel import without_reduction
+from pytest_gpubench.measure.parallel import mixing_tensors, without_reduction
 from pytest_gpubench.measure.usage import Usage
 from pytest_gpubench.precision import PRECISIONS
 
@@ -47,6 +47,7 @@ class GpuBench:
         self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
         self._micro_batches = 1
+        self._mixing_tensors: Callable[[], AbstractContextManager[object]] = nullcontext
         self._reducing: list[nn.Module] = []
 
     def __repr__(self) -> str:
@@ -181,10 +182,12 @@ class GpuBench:
         self._usage.prepared = True
         self._usage.autocast |= mixed
         ready, parts = models.prepare(model, recipe, self._precision, self.device, self.world_size)
-        if parallel == "fsdp" or ready is not model:
+        # Until FSDP reduces them, gradients are whole and on the device, which defeats offloading.
+        if (parallel == "fsdp" and not offload) or ready is not model:
             self._reducing.append(ready)
         if parallel == "tensor":
             self._loop.counts_items = self.rank == 0
+            self._mixing_tensors = mixing_tensors
         if self._assignment.compile_backend:
             self._usage.parts += parts
         return ready
@@ -211,6 +214,10 @@ class GpuBench:
         """Unscale the gradients, clip their joint norm, step and zero them."""
         if not optimizers:
             raise TypeError("update needs an optimizer")
+        with self._mixing_tensors():
+            self._update(optimizers, clip_norm)
+
+    def _update(self, optimizers: Sequence[torch.optim.Optimizer], clip_norm: float | None) -> None:
         scaler = self._scaler
         if clip_norm is not None:
             if scaler:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.backends import mha
 from torch.nn.modules import module as hooks
 from torch.utils import flop_counter
 
@@ -19,6 +21,8 @@ class FlopCount:
 
     def __init__(self) -> None:
         self.total = 0
+        self.is_partial = False
+        """Whether it met work that the counter has no formula for, and that is often most of it."""
         self._counter = flop_counter_of_totals(_formulas())
         self._depth = 0
 
@@ -31,8 +35,14 @@ class FlopCount:
             stack.enter_context(hooks.register_module_forward_pre_hook(self._enter))
             stack.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
             stack.enter_context(self._counter)
-            stack.enter_context(LocalShapes())  # type: ignore[no-untyped-call,unused-ignore]
+            operations = stack.enter_context(LocalShapes())  # type: ignore[no-untyped-call,unused-ignore]
+            # Nor into the one kernel that runs a TransformerEncoderLayer in inference.
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*global hooks on modules")
             yield
+        self.is_partial |= operations.saw_fused_rnn
         self.total += self._counter.get_total_flops()
 
     def _enter(self, *_: object) -> None:

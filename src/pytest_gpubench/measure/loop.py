@@ -38,6 +38,10 @@ class Unmeasured(Exception):
     """The test ended, but its timed loop had not."""
 
 
+class Enough(BaseException):
+    """Ends a test that was run only to learn its memory. No `except Exception` may stop it."""
+
+
 class Abandoned(RuntimeError):
     """The supervisor ended this rank's job."""
 

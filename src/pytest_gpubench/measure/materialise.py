@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
+from pytest_gpubench.measure.torch_internals import has_values, version_of
+
 Init = Callable[[nn.Module, str], object]
 
 
@@ -51,11 +53,17 @@ class Materialiser:
 
     def _fill(self, module: nn.Module, fresh: list[str]) -> None:
         path = self._names[module]
+        blanks = {name: (t := getattr(module, name), version_of(t)) for name in fresh}
         with own_random_numbers(self._device), torch.no_grad():
             torch.manual_seed(zlib.crc32(path.encode()))
             self._init(module, path)
-        for name in fresh:
-            if getattr(module, name).isnan().any():
+        for name, (blank, version) in blanks.items():
+            tensor = getattr(module, name)
+            if tensor.is_floating_point():
+                unfilled = has_values(tensor) and tensor.isnan().any()
+            else:
+                unfilled = tensor is blank and version_of(blank) == version and not blank.any()
+            if unfilled:
                 raise ValueError(
                     f"prepare: {f'{path}.{name}'.lstrip('.')} was on the meta device and got no "
                     "values; give init= a function of a module and its name that fills it"
@@ -76,5 +84,6 @@ def _own_meta(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _reset(module: nn.Module, name: str) -> None:
-    if callable(reset := getattr(module, "reset_parameters", None)):
+    # MultiheadAttention has only the second.
+    if reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
         reset()

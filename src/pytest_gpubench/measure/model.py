@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Literal
@@ -11,12 +13,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from pytest_gpubench.measure import checkpointing, parallel
+from pytest_gpubench.measure import checkpointing, parallel, torch_internals
 from pytest_gpubench.measure.materialise import Init, Materialiser
 from pytest_gpubench.precision import Precision
 
 Blocks = type[nn.Module] | tuple[type[nn.Module], ...] | None
 Parallel = Literal["ddp", "fsdp", "tensor", "none"]
+_Container = nn.ModuleList | nn.ModuleDict
 Forward = Callable[..., Any]
 """Takes the module as its first argument."""
 
@@ -69,10 +72,13 @@ def prepare(
             raise ValueError(f"prepare: {name}= found no list of layers; name a class in blocks=")
     for part in map(_part, checkpointing.chosen(blocks, recipe.checkpoint)):
         part.use(functools.wraps(part.eager)(checkpointing.around(part.eager, recipe.checkpoint)))
+    if recipe.checkpoint:
+        checkpointing.turn_off_kv_cache(model)
     # FSDP's hooks, which run around a block's forward, would each break a graph of the whole.
     parts = [_part(module) for module in (blocks if sharded and blocks else [model])]
-    for part in parts if recipe.compile else ():
-        part.use(torch.compile(part.eager))
+    if recipe.compile:
+        for part, forward in zip(parts, compiled(parts), strict=True):
+            part.use(forward)
 
     trains = any(parameter.requires_grad for parameter in model.parameters())
     replicated = ranks > 1 and recipe.parallel == "ddp" and trains
@@ -83,7 +89,7 @@ def prepare(
         mixed = getattr(torch, precision.autocast) if recipe.mixed and precision.autocast else None
         shard = parallel.sharder(model, device, recipe.offload, mixed)
         # Inner modules first: each call takes the parameters that no earlier one has.
-        for module in (*reversed(blocks), model):
+        for module in (*reversed(_untied(model, blocks)), model):
             shard(materialise(module))
     else:
         if recipe.plan:
@@ -94,6 +100,22 @@ def prepare(
     if replicated:
         model = parallel.replicate(model, device, recipe.find_unused_parameters)
     return model, parts
+
+
+def compiled(parts: Sequence[Part], backend: str = "inductor") -> list[Forward]:
+    # Blocks share their code, and each may need graphs of its own.
+    torch_internals.allow_recompiles(len(parts))
+    return [torch.compile(part.eager, backend=backend) for part in parts]
+
+
+def _untied(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """FSDP cannot share a parameter between its units, so a block that does is left to the root."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [b for b in blocks if all(everywhere[p] == times for p, times in uses(b).items())]
 
 
 def _part(module: nn.Module) -> Part:
@@ -110,11 +132,11 @@ def find_blocks(model: nn.Module, kinds: Blocks) -> list[nn.Module]:
         if not found:
             raise ValueError(f"prepare: the model has no block of class {kinds}")
         return [module for module in found if module is not model]
-    if isinstance(model, nn.ModuleList | nn.Sequential):
+    if isinstance(model, _Container | nn.Sequential):
         members = [
             block
             for child in model.children()
-            for block in (find_blocks(child, None) if isinstance(child, nn.ModuleList) else [child])
+            for block in (find_blocks(child, None) if isinstance(child, _Container) else [child])
         ]
         return [block for block in members if next(block.parameters(), None) is not None]
     return [block for child in model.children() for block in find_blocks(child, None)]
@@ -132,10 +154,15 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
         return
 
     def convert(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(convert, value))
-        if type(value) is dict:
-            return {key: convert(member) for key, member in value.items()}
+        if type(value) in (list, tuple, dict):
+            members = list(value.values() if type(value) is dict else value)
+            converted = list(map(convert, members))
+            # A model may write to a container that it is given, such as a cache.
+            if all(map(operator.is_, members, converted)):
+                return value
+            return type(value)(
+                zip(value, converted, strict=True) if type(value) is dict else converted
+            )
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
         return value.to(dtype) if is_float else value
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from pytest_gpubench.host import usable_memory_bytes
 
 Apply = Callable[[nn.Module], object]
 
@@ -66,6 +67,13 @@ def splitter(device: torch.device, plan: Mapping[str, Any], blocks: Sequence[nn.
     return lambda block: parallelize_module(block, mesh, dict(plan))
 
 
+def mixing_tensors() -> AbstractContextManager[object]:
+    """A plan leaves some parameters plain, and on a GPU an optimizer takes all in one call."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
+
+
 @contextmanager
 def without_reduction(model: nn.Module) -> Iterator[None]:
     """Keep gradients on their rank, for all but the last micro-batch of a step."""
@@ -84,10 +92,10 @@ def without_reduction(model: nn.Module) -> Iterator[None]:
 def _check_host_memory(model: nn.Module) -> None:
     """Pinned memory cannot be swapped out, so finding this out by trying can stall the machine."""
     needed = sum(p.nbytes * (1 + p.requires_grad) for p in model.parameters())
-    if needed > (total := psutil.virtual_memory().total):
+    if needed > (total := usable_memory_bytes()):
         raise HostTooSmall(
             f"its offloaded weights and gradients take {needed / 2**30:.0f} GiB of host memory, "
-            f"and the machine has {total / 2**30:.0f} GiB"
+            f"and this job may use {total / 2**30:.0f} GiB"
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pytest_gpubench.measure import model as models
 from pytest_gpubench.measure import torch_internals
 from pytest_gpubench.measure.agreement import Agreement
 from pytest_gpubench.measure.loop import Loop
@@ -51,7 +52,7 @@ class Contest:
             if self._backend:
                 torch.compiler.reset()
                 stack.enter_context(torch_internals.empty_compiler_cache())
-                self._compiled = [torch.compile(f, backend=self._backend) for f in self._eager]
+                self._compiled = models.compiled(self._parts, self._backend)
             speedup = yield from self._measure(pairs_for(step_s), precision)
         for part, forward in zip(self._parts, declared, strict=True):
             part.module.forward = forward
@@ -113,9 +114,10 @@ class Contest:
     def _check(self, precision: Precision) -> Generator[Any, None, float | None]:
         agreement = Agreement(precision, self._loop.device)
         self._use(list(map(agreement.checking, self._parts, self._compiled)))
-        yield from self._loop.timed_alone(self._fetch())
+        with torch.compiler.set_stance("force_eager"):
+            yield from self._loop.timed_alone(self._fetch())
         agreement.conclude()
-        self.notes += (f"compiled outputs were not checked: {why}" for why in agreement.obstacles)
+        self.notes += agreement.notes
         return agreement.error
 
     def _use(self, forwards: Sequence[Forward]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
@@ -11,11 +12,38 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+# torch's default for one piece of code.
+_RECOMPILES = 8
+
 
 def graphs_compiled() -> int:
     """So far. It does not import the compiler, which takes seconds."""
     utils = sys.modules.get("torch._dynamo.utils")
     return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
+def gave_up_compiling() -> bool:
+    """Whether some code has reached the limit on recompiles, and runs eagerly from then on."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    reasons = utils.counters["unimplemented"] if utils else ()
+    return any(re.search("(recompile|cache_size).limit", reason) for reason in reasons)
+
+
+def allow_recompiles(modules: int) -> None:
+    from torch._dynamo import config
+
+    for name in ("cache_size_limit", "accumulated_cache_size_limit"):
+        setattr(config, name, max(getattr(config, name), _RECOMPILES * modules))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Not in a dry run."""
+    return type(tensor).__name__ != "FakeTensor"
 
 
 def compiler_counters() -> tuple[Counter[str], Counter[str]]:
@@ -55,8 +83,10 @@ class LocalShapes(TorchDispatchMode):
     """Shows the modes around it what this rank does, in place of a DTensor's whole operation."""
 
     supports_higher_order_operators = True
+    saw_fused_rnn = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
+        self.saw_fused_rnn |= "_rnn" in func.__name__
         return func(*args, **(kwargs or {}))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_gpubench.launch.messages import Measured
 from pytest_gpubench.measure.model import Part
+from pytest_gpubench.measure.torch_internals import gave_up_compiling
 from pytest_gpubench.precision import PRECISIONS
 from pytest_gpubench.results.record import Observed
 
@@ -47,6 +48,10 @@ class Usage:
         return found
 
     def notes(self, name: str) -> list[str]:
+        gave_up = "reached torch.compile's limit on recompiles, so a part of it ran eagerly"
+        return [*self._unapplied(name), *[gave_up] * gave_up_compiling()]
+
+    def _unapplied(self, name: str) -> list[str]:
         precision = PRECISIONS[name]
         if self.named_precision:
             return []

@@ -214,6 +214,24 @@ class Replica(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
 
 
+class Prediction(Struct, frozen=True, kw_only=True):
+    """Rank 0's memory on a CUDA device, from a dry run. Nothing in it was measured."""
+
+    peak_memory_mib: float
+    """What torch's allocator would reserve, as a measured peak is."""
+    weights_mib: float
+    gradients_mib: float
+    optimizer_mib: float
+    activations_mib: float
+    """These four are at the moment when tensors take most. The rest of the peak is cache."""
+    context_mib: float
+    """What the card needs beside the peak."""
+    host_mib: float
+    """Large tensors on the host."""
+    fits: bool | None
+    """None if no limit was given."""
+
+
 class Location(Struct, frozen=True, kw_only=True):
     file: str
     """Relative to pytest's rootdir; for the installed suite, as in a checkout."""
