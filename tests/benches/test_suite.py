@@ -29,8 +29,10 @@ ROWS = {
     "llm_lora_mp[bf16-true-bs8-4gpu]": "llm-lora-mp-gpus",
     "llm_full_mp[bf16-true-bs2-4gpu]": "llm-full-mp-gpus",
     "llama[bf16-true-bs1-1gpu]": "llama",
+    "llava[bf16-true-bs1-1gpu]": "llava-single",
 }
 OTHERS = {"llama3_pretrain", "simple_gpt"}
+LADDERS = {"vit_ladder", "distilbert", "bigbird"}
 # Compiling takes half a minute a case, and at the tiny size the two models differ only in this.
 PRETRAINING = "not pretrain or (8b and eager) or 8b-selective or debug-selective-eager"
 
@@ -45,7 +47,9 @@ def folder(new_project):
 @pytest.fixture(scope="module")
 def result(folder):
     args = ("--gpus=2", "--gpubench-steps=2", "-p", "no:cacheprovider", f"--rootdir={folder.path}")
-    return folder.run(ROOT / "benches", "-k", PRETRAINING, "--gpubench-count-flops", *args)
+    # The ladders have tests of their own.
+    chosen = ("-k", PRETRAINING, f"--ignore={ROOT / 'benches' / 'test_ladder.py'}")
+    return folder.run(ROOT / "benches", *chosen, "--gpubench-count-flops", *args)
 
 
 def test_every_benchmark_runs_at_the_tiny_size(folder, result):
@@ -99,6 +103,7 @@ def test_the_weights_are_the_published_ones_and_collecting_imports_no_library(pr
     words = [line.split() for line in out.splitlines() if line.startswith("WEIGHT")]
     weights = {name: float(weight) for _, name, weight in words}
     assert weights.keys() >= ROWS.keys()
+    assert {name.partition("[")[0] for name in weights.keys() - ROWS.keys()} >= OTHERS | LADDERS
     assert weights == {name: TABLES[ROWS[name]][0][3] if name in ROWS else 0 for name in weights}
 
 
