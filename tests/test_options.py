@@ -28,6 +28,7 @@ READS_FLAG = "def test_flag(pytestconfig): print('GOT', pytestconfig.getoption('
         (["--gpubench-profile=test_bench.py"], "is not a folder"),
         (["--gpubench-compile=benches/"], "'benches/' is not a back end"),
         (["--gpubench-peak-tflops=fast"], "--gpubench-peak-tflops: 'fast'"),
+        (["--gpubench-memory-limit=24"], "'24' has no unit; write 24GiB"),
         (["--junitxml=/proc/out.xml"], "--junitxml: cannot write"),
         (["-o", "gpubench_steps=many"], "gpubench_steps: 'many'"),
     ],

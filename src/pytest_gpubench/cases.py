@@ -24,6 +24,8 @@ class Sweep:
     size: str
     gpu_counts: tuple[int, ...]
     batch_sizes: tuple[int, ...] | None
+    auto_batch: bool = False
+    """In a rank, `batch_sizes` then holds the one that it is to run."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,9 +39,10 @@ class Case:
     share: float
     """Its part of a declared case: below 1 where a sweep made several of one."""
     marker: Marker
+    auto_batch: bool
 
     def __repr__(self) -> str:
-        own = f"{self.precision}-bs{self.batch_size}-{self.gpus}gpu"
+        own = f"{self.precision}-bs{'auto' if self.auto_batch else self.batch_size}-{self.gpus}gpu"
         return f"{own}-{self.variant}" if self.variant else own
 
 
@@ -113,7 +116,16 @@ def _expand(
         counts = sweep.gpu_counts if gpus == "all" else (gpus,)
         share = 1 / (len(batch_sizes) * len(counts))
         for swept_batch, count in itertools.product(batch_sizes, counts):
-            yield Case(precision, swept_batch, count, variant, weight * share, share, marker)
+            yield Case(
+                precision,
+                swept_batch,
+                count,
+                variant,
+                weight * share,
+                share,
+                marker,
+                sweep.auto_batch,
+            )
 
 
 def _calls(cases: list[tuple[Case, internals.Call]]) -> Iterator[internals.Call]:

@@ -36,7 +36,9 @@ class Collection:
         except UserError as error:
             # Go on collecting: the selection may turn out to hold no benchmark.
             self._bad_machine = str(error)
-            self._plan = make_plan(config, replace(given, device="cpu", gpus=None))
+            self._plan = make_plan(
+                config, replace(given, device="cpu", gpus=None, memory_limit=None)
+            )
         self._executor = Executor(config, self._plan)
         self._runner = Runner(config, self._executor)
         self._collected: list[str] = []

@@ -44,14 +44,17 @@ class Ledger:
         )
         stored = store.read_run(resumed).cases if resumed else ()
         earlier = tuple(replace(c, comparison=None) for c in stored if c.reason != verdict.GONE)
-        self._journal = store.Journal(store.folder_of(root), replace(self._head, cases=earlier))
+        # A dry run is not stored, or it would take the place of the run that is to be resumed.
+        folder, head = store.folder_of(root), replace(self._head, cases=earlier)
+        self._journal = None if options.dry_run else store.Journal(folder, head)
         # By id: the place in the collection, and the result as JSON, which is far smaller.
         self._cases = {case.id: (-1, msgspec.json.encode(case)) for case in earlier}
 
     def add(self, encoded: str, node_id: str) -> None:
         entry = msgspec.json.decode(encoded, type=Entry)
         self._cases[entry.case.id] = entry.position, msgspec.json.encode(entry.case)
-        self._journal.add(entry.case)
+        if self._journal:
+            self._journal.add(entry.case)
         if self._bridge:
             self._bridge.add(entry, node_id)
 
@@ -95,6 +98,8 @@ class Ledger:
 
     def store(self, run: Run) -> Run:
         """Gives the run back, with a note if it could not be stored."""
+        if self._journal is None:
+            return run
         self._journal.finish(run)
         problem = self._journal.problem
         return replace(run, notes=(*run.notes, problem)) if problem else run

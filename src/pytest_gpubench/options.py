@@ -30,6 +30,12 @@ class Options:
     size: str | None = None
     precision: tuple[str, ...] | None = None
     batch_size: tuple[int, ...] | None = None
+    auto_batch: bool = False
+    memory_limit: int | None = None
+    """In bytes."""
+    dry_run: bool = False
+    fail_on_leak: bool = False
+    oom_snapshot: Path | None = None
     replicas: int | str | None = None
     steps: int | None = None
     timeout: float = 1800.0
@@ -80,7 +86,11 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
         values.list_of(precision_name),
         "keep only the cases in these precisions",
     ),
-    "batch_size": ("LIST", values.list_of(values.count), "replace the declared batch sizes"),
+    "batch_size": (
+        "LIST",
+        values.batch_sizes,
+        "replace the declared batch sizes; auto finds the largest that fits",
+    ),
     "replicas": (
         "N",
         values.replicas,
@@ -88,6 +98,16 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     ),
     "steps": ("N", values.count, "measure exactly N steps, in place of the adaptive rule"),
     "timeout": ("S", values.seconds, "seconds that one case may take (default: 1800)"),
+    "memory_limit": (
+        "SIZE",
+        values.memory_size,
+        "act as if each device had this much, such as 24GiB",
+    ),
+    "oom_snapshot": (
+        "DIR",
+        values.report_folder,
+        "on an OOM, save the snapshot of torch's allocator",
+    ),
     "weights": ("FILE", lambda text: read_weights(Path(text)), "TOML file of other weights"),
     "max_failure_rate": (
         "PCT",
@@ -145,9 +165,21 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     ),
 }
 _ONLY_LOOKING = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "help")
-_PATHS = ("weights", "json", "markdown", "compile_csv", "profile", "data")
-_OFF_IF_EMPTY = ("compare", "against", "pretrained", "data", "compile", "compile_csv", "profile")
+_PATHS = ("weights", "json", "markdown", "compile_csv", "profile", "data", "oom_snapshot")
+_OFF_IF_EMPTY = (
+    "compare",
+    "against",
+    "pretrained",
+    "data",
+    "compile",
+    "compile_csv",
+    "profile",
+    "memory_limit",
+    "oom_snapshot",
+)
 SWITCHES = {
+    "dry_run": "predict each case's memory on a CUDA GPU, with no GPU, and measure nothing",
+    "fail_on_leak": "fail the cases whose memory keeps growing",
     "count_flops": "count the FLOP of benchmarks that give no formula, for TFLOP/s and MFU",
     "resume": "continue the last run: keep the cases that passed, and run the others",
     "fail_inconclusive": "fail the cases on which the gate is inconclusive",
@@ -198,6 +230,8 @@ def read_options(config: pytest.Config) -> Options:
 
     if "compile_csv" in given:
         given.setdefault("compile", "inductor")
+    if given.get("batch_size") == "auto":
+        given.update(batch_size=None, auto_batch=True)
     options = Options(
         **given,
         compare=tuple(_runs(*_given(config, "compare"))),
@@ -206,7 +240,9 @@ def read_options(config: pytest.Config) -> Options:
         environ=dict(os.environ),
     )
     _check_ini_file(config)
-    return _with_one_gate(options, config)
+    options = _with_one_gate(options, config)
+    _check_clashes(options)
+    return options
 
 
 def _given(config: pytest.Config, name: str) -> tuple[Any, str, Path]:
@@ -233,23 +269,38 @@ def _with_one_gate(options: Options, config: pytest.Config) -> Options:
     typed = {name for name in ("compare", "against") if config.getoption(f"gpubench_{name}")}
     if any(config.getoption(name, False) for name in _ONLY_LOOKING):
         return replace(options, compare=(), against=None, pretrained=None)
+    if options.dry_run and not typed:
+        return replace(options, compare=(), against=None)
     if typed == {"compare"}:
         options = replace(options, against=None)
     elif typed == {"against"}:
         options = replace(options, compare=())
     elif options.compare and options.against:
         raise UserError("give --gpubench-compare or --gpubench-against, and not both")
-    clashes = {
+    return options
+
+
+def _check_clashes(options: Options) -> None:
+    def refuse(because: str, given: Mapping[str, object]) -> None:
+        if flag := next(filter(given.get, given), None):
+            raise UserError(because.format(flag))
+
+    partial = {
         "--gpubench-resume": options.resume,
         "--benchmark-disable": options.smoke,
         "--benchmark-skip": options.skip,
     }
-    if options.gated and (flag := next(filter(clashes.get, clashes), None)):
-        raise UserError(f"the gate measures every case afresh, so it cannot go with {flag}")
     extras = {"--gpubench-compile": options.compile, "--gpubench-profile": options.profile}
-    if options.gated and (flag := next(filter(extras.get, extras), None)):
-        raise UserError(f"the gate starts each case many times, so give {flag} a run of its own")
-    return options
+    if options.gated:
+        unmeasured = {**partial, "--gpubench-dry-run": options.dry_run}
+        refuse("the gate measures every case afresh, so it cannot go with {}", unmeasured)
+        refuse("the gate starts each case many times, so give {} a run of its own", extras)
+    if options.dry_run:
+        real = {
+            "--gpubench-resume": options.resume,
+            "--gpubench-batch-size auto": options.auto_batch,
+        }
+        refuse("a dry run measures nothing, so it cannot go with {}", real | extras)
 
 
 def _check_ini_file(config: pytest.Config) -> None:

@@ -55,7 +55,8 @@ def result_of(
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else xfail_reason
         reason = redact(reason or "").removeprefix("Skipped: ")
         return replace(blank, outcome="skipped", reason=reason)
-    if not conclusion.replicas or (report.failed and conclusion.outcome == "ok"):
+    ran = conclusion.replicas or conclusion.prediction
+    if not ran or (report.failed and conclusion.outcome == "ok"):
         message = conclusion.message or report.longreprtext or "the case did not run"
         result = failed_outside_ranks(blank, replicas, "error", redact(message)[-2000:])
     else:
@@ -64,6 +65,9 @@ def result_of(
         result,
         reason=xfail_reason,
         expected_failure=xfail_reason is not None,
+        batch_size=conclusion.batch_size or blank.batch_size,
+        probes=conclusion.probes,
+        prediction=conclusion.prediction,
         pretrained=conclusion.pretrained,
         notes=tuple(conclusion.notes),
         duration_s=conclusion.duration_s,

@@ -13,10 +13,14 @@ from pytest_gpubench import foreign_options, requirements
 from pytest_gpubench.cases import Case, Sweep
 from pytest_gpubench.devices import inventory, placement
 from pytest_gpubench.devices.backend import Backend
+from pytest_gpubench.devices.cpu import CpuBackend
+from pytest_gpubench.errors import UserError
+from pytest_gpubench.host import usable_memory_bytes
+from pytest_gpubench.memory import context_bytes
 from pytest_gpubench.options import Options
 from pytest_gpubench.precision import PRECISIONS
 from pytest_gpubench.pretrained import Pretrained
-from pytest_gpubench.results import peaks
+from pytest_gpubench.results import peaks, search
 from pytest_gpubench.results.record import CaseResult, Device, Hardware, Settings
 from pytest_gpubench.results.weights import weight_for
 from pytest_gpubench.session import fetched_weights
@@ -46,6 +50,9 @@ class Plan:
             weights=self.options.weights,
             options=self.other_options,
             smoke=self.options.smoke,
+            auto_batch=self.options.auto_batch,
+            memory_limit_mib=limit / 2**20 if (limit := self.options.memory_limit) else None,
+            dry_run=self.options.dry_run,
             pretrained=self.pretrained.label if self.pretrained else None,
             data=str(self.options.data) if self.options.data else None,
             compile=self.options.compile,
@@ -64,6 +71,20 @@ class Plan:
     @cached_property
     def cores(self) -> dict[str, list[int]]:
         return placement.nearby_cores(self.hardware.devices, max(self.threads, self.core_share))
+
+    @property
+    def has_cards(self) -> bool:
+        """Whether its devices belong to the machine, and not just to this run."""
+        return not isinstance(self.backend, CpuBackend)
+
+    def memory_limit(self, target: Target, device: Device) -> int | None:
+        """In bytes, for one rank."""
+        if not target.probe:
+            return self.options.memory_limit
+        # A search with no limit must leave the host enough to go on working.
+        on_cpu = 0 if self.has_cards else usable_memory_bytes() // 2 // len(self.hardware.devices)
+        whole = self.options.memory_limit or (device.memory_mib or 0) << 20 or on_cpu
+        return int(whole * (1 - search.HEADROOM)) or None
 
     def replicas_of(self, gpus: int) -> int:
         fitting = len(self.hardware.devices) // gpus
@@ -104,17 +125,35 @@ class Plan:
 
 def make_plan(config: pytest.Config, options: Options) -> Plan:
     count = max(options.gpus) if options.gpus else None
-    backends = inventory.accelerators(config.hook.pytest_gpubench_backend())
-    backend, hardware = inventory.choose(options.device, count, backends)
+    if options.dry_run:
+        backend, hardware = inventory.imagined(count or 1)
+    else:
+        backends = inventory.accelerators(config.hook.pytest_gpubench_backend())
+        backend, hardware = inventory.choose(options.device, count, backends)
+    if options.memory_limit and backend.name != "cpu":
+        _check_limit(options.memory_limit, hardware)
     sweep = Sweep(
         size=options.size or ("tiny" if backend.name == "cpu" else "full"),
         gpu_counts=tuple(sorted(options.gpus or [len(hardware.devices)])),
         batch_sizes=options.batch_size,
+        auto_batch=options.auto_batch,
     )
-    if options.replicas is None:
+    if options.dry_run:
+        replicas: int | None = 1
+    elif options.replicas is None:
         distributed = hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")
         replicas = 1 if distributed else None
     else:
         replicas = options.replicas if isinstance(options.replicas, int) else None
     others = foreign_options.fingerprint(config)
     return Plan(options, backend, hardware, sweep, replicas, others, fetched_weights(config))
+
+
+def _check_limit(limit_bytes: int, hardware: Hardware) -> None:
+    flag = f"--gpubench-memory-limit: {limit_bytes >> 20} MiB"
+    if limit_bytes <= (context := context_bytes(len(hardware.devices))):
+        raise UserError(f"{flag} leaves nothing beside a GPU's context of {context >> 20} MiB")
+    for device in hardware.devices:
+        # A card has a little less than it is sold with: an L40S of 48 GB has 46068 MiB.
+        if device.memory_mib and limit_bytes > 1.1 * (device.memory_mib << 20):
+            raise UserError(f"{flag} is more than the {device.memory_mib} MiB of {device.label}")

@@ -16,6 +16,7 @@ from pytest_gpubench.gate.ghost import Ghost
 from pytest_gpubench.gate.judge import Judge, Judged, WrongCode
 from pytest_gpubench.launch.conclusion import Conclusion
 from pytest_gpubench.launch.executor import Executor
+from pytest_gpubench.launch.fitting import Fitter
 from pytest_gpubench.launch.template import TemplateLost
 from pytest_gpubench.report import comparisons, pytest_benchmark
 from pytest_gpubench.report.junit import properties_of
@@ -98,6 +99,7 @@ class Runner:
             report.user_properties = list(item.user_properties)
         position = self.positions.get(item.nodeid, len(self.positions))
         group, params = pytest_benchmark.labels_of(item)
+        params["batch_size"] = result.batch_size
         hardware, settings = self._executor.hardware, self._plan.settings
         entry = Entry(position, result, hardware, settings, group=group, params=params)
         if not self._introduced:
@@ -122,13 +124,29 @@ class Runner:
         if kept := self.kept.get(target.blank.id):
             conclusion = Conclusion("ok", list(kept.replicas), duration_s=kept.duration_s)
             conclusion.notes, conclusion.sources = list(kept.notes), set(kept.sources)
-            conclusion.pretrained = kept.pretrained
+            conclusion.pretrained, conclusion.batch_size = kept.pretrained, kept.batch_size
+            conclusion.probes = kept.probes
             return Judged(conclusion)
         try:
-            return self.judge.measure(target) if self.judge else Judged(self._executor.run(target))
+            return self._measure(target)
         except _CANNOT_RUN as error:
             conclusion = Conclusion("error", message=f"{target.blank.name} failed: {error}")
             return Judged(conclusion, _not_compared(error, session) if self.judge else None)
+
+    def _measure(self, target: Target) -> Judged:
+        if not target.blank.auto_batch:
+            return self.judge.measure(target) if self.judge else Judged(self._executor.run(target))
+        fitter = Fitter(self._executor, self._config.rootpath)
+        if self.judge is None:
+            return Judged(fitter.run(target))
+        fit = self.judge.batch_for(target, fitter) or fitter.search(target)
+        judged = (
+            Judged(fit.failure)
+            if fit.failure
+            else self.judge.measure(target.with_batch(fit.batch_size))
+        )
+        fit.mark(judged.conclusion)
+        return judged
 
     def _blank(
         self, target: Target, report: pytest.TestReport, conclusion: Conclusion | None

@@ -86,6 +86,7 @@ def absent(
         swept = case.gpus > 1 or (len(set(swept_before)) > 1 and _family(case) in families)
         swept_away = swept and case.gpus in swept_before and case.gpus not in settings.gpus
         swept_away |= case.batch_size not in (settings.batch_sizes or [case.batch_size])
+        swept_away |= case.auto_batch != settings.auto_batch
         if key_of(case.id) not in known and not swept_away:
             place = _place(case, files.get(_module(case)))
             kept = case.precision in (selection.precisions or [case.precision])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pytest
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_gpubench.cases import Case
 from pytest_gpubench.results.record import CaseResult, Location
@@ -19,6 +20,11 @@ class Target(Struct, frozen=True, kw_only=True):
     share: float = 1.0
     requires: tuple[str, ...] = ()
     timeout_s: float | None = None
+    probe: bool = False
+    """Only to learn whether its batch fits."""
+
+    def with_batch(self, batch_size: int) -> Target:
+        return replace(self, blank=replace(self.blank, batch_size=batch_size))
 
 
 def target_of(item: pytest.Function, case: Case, size: str) -> Target:
@@ -39,6 +45,7 @@ def target_of(item: pytest.Function, case: Case, size: str) -> Target:
         weight=case.weight,
         tolerance=case.marker.tolerance,
         memory_tolerance=case.marker.memory_tolerance,
+        auto_batch=case.auto_batch,
         ladder=case.marker.ladder,
         outcome="skipped",
         location=location,

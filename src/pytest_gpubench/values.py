@@ -96,6 +96,22 @@ def report_path(text: str) -> Path:
     return path
 
 
+def batch_sizes(text: str) -> tuple[int, ...] | str:
+    return "auto" if text.lower() == "auto" else list_of(count)(text)
+
+
+def memory_size(text: str) -> int:
+    """In bytes. A card that is sold as 24 GB has 24 GiB, so every unit is a power of two."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(?:i?b|i)?)?", text.lower())
+    if found and not found[2]:
+        raise UserError(f"{text!r} has no unit; write {text}GiB or {text}MiB")
+    if not (found and (size := int(float(found[1]) * 1024 ** " kmgt".index(found[2]))) >= 1 << 20):
+        raise UserError(f"{text!r} is not a size of 1MiB or more, such as 24GiB or 24576MiB")
+    if size >= 1 << 60:
+        raise UserError(f"{text!r} is more than any device has")
+    return size
+
+
 def existing(text: str) -> Path:
     if not os.access(text, os.R_OK):
         raise UserError(f"{text} does not exist, or cannot be read")

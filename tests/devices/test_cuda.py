@@ -206,3 +206,26 @@ def test_a_lost_card_is_named_and_can_be_masked_out(project, standins):
     for mask, devices in ((uuid(0), "1 x NVIDIA L40S"), ("", "1 CPU device")):
         project.env["CUDA_VISIBLE_DEVICES"] = mask
         assert f"gpubench: {devices}" in project.collect().out
+
+
+def test_a_limit_a_leak_and_a_snapshot_on_a_card(project, standins):
+    standins.install(project, [card(0)]).bench("""
+        from standin_torch import enqueue, state
+
+        def test_leaks(gpubench):
+            assert state.fraction == (24576 - 877) / 45711, "the context comes out of the limit"
+            for _ in gpubench.steps():
+                state.reserved += 8 << 20
+                enqueue(0.001)
+
+        def test_oom(gpubench):
+            raise RuntimeError("CUDA out of memory")
+    """)
+    options = ("--gpubench-steps=10", "--gpubench-oom-snapshot=snapshots")
+    result = project.run("--gpubench-memory-limit=24GB", *options)
+    leak = result.replica("leaks")["leak"]
+    assert (leak["memory"], leak["mib_per_step"]) == ("device", 8)
+    assert (24576 - 877) / 8 - 400 < leak["steps_left"] <= (24576 - 877) / 8 - 256
+    (snapshot,) = (project.path / "snapshots").iterdir()
+    assert f"snapshot is {snapshot}" in result.failure("oom")["message"]
+    assert "more than the 46068 MiB" in refusal(project.pytest("--gpubench-memory-limit=80GB"))

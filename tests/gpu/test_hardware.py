@@ -162,3 +162,36 @@ def test_the_language_models_run_with_every_kind_of_extra_step(project):
         assert all(s["unique_graphs"] and s["dynamo_peak_mem"] for s in replica["speedups"])
         with gzip.open(replica["traces"][0]) as trace:
             assert b'"kernel"' in trace.read()
+
+
+MEMORY = """
+    import torch
+
+    @pytest.mark.gpubench(precision="bf16", batch_size=4096)
+    def test_trains(gpubench):
+        layers = (torch.nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(4))
+        model = gpubench.prepare(torch.nn.Sequential(*layers))
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+        for _ in gpubench.steps():
+            rows = torch.randn(gpubench.batch_size, 16, 512, device=gpubench.device)
+            with gpubench.autocast():
+                loss = model(rows).float().square().mean()
+            gpubench.backward(loss)
+            gpubench.update(optimizer)
+"""
+
+
+def test_a_prediction_a_limit_and_a_search_agree_with_the_card(project):
+    on_gpus(project.bench(MEMORY))
+    predicted_mib = project.run("--gpubench-dry-run").case("trains")["prediction"][
+        "peak_memory_mib"
+    ]
+    assert project.run().replica("trains")["peak_memory_mib"] == pytest.approx(
+        predicted_mib, rel=0.15
+    )
+
+    limit = "--gpubench-memory-limit=3GiB"
+    assert project.run(limit, "--gpubench-oom-snapshot=oom").case("trains")["outcome"] == "oom"
+    assert list((project.path / "oom").glob("*.pickle"))
+    found = project.run(limit, "--gpubench-batch-size=auto")
+    assert 0.8 * (3072 - 877) < found.replica("trains")["peak_memory_mib"] <= 3072 - 877

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pytest_gpubench.devices.backend import Backend
 from pytest_gpubench.devices.cpu import CpuBackend
 from pytest_gpubench.devices.cuda import CudaBackend
+from pytest_gpubench.devices.imagined import ImaginedBackend
 from pytest_gpubench.devices.rocm import RocmBackend
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.results.record import Hardware
@@ -16,6 +17,7 @@ from pytest_gpubench.results.record import Hardware
 _USE_CPU = "to run on the CPU instead, pass --gpubench-device cpu"
 # Each CPU device is a process with torch in it.
 _MOST_CPU_DEVICES = 256
+_MOST_IMAGINED = 4096
 
 
 def accelerators(others: Iterable[Backend]) -> list[Backend]:
@@ -62,3 +64,13 @@ def _cpu(count: int, why: str) -> tuple[Backend, Hardware]:
     backend = CpuBackend(count)
     note = f"These are CPU figures, not GPU figures: {why}."
     return backend, Hardware(backend="cpu", devices=backend.discover({}).visible, notes=(note,))
+
+
+def imagined(count: int) -> tuple[Backend, Hardware]:
+    if count > _MOST_IMAGINED:
+        raise UserError(f"--gpus {count}: a dry run imagines at most {_MOST_IMAGINED} devices")
+    backend = ImaginedBackend(count)
+    note = "This is a dry run: memory is predicted, and nothing is measured."
+    return backend, Hardware(
+        backend=backend.name, devices=backend.discover({}).visible, notes=(note,)
+    )

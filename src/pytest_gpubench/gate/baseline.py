@@ -86,9 +86,13 @@ class Baseline:
         key = key_of(case.id)
         history = self._history.get(key, [])
         # A copy of a run, or one that resumed it, is no second measurement.
-        runs = dict.fromkeys(verdict.measurements_of(c) for c in history if c.unit == case.unit)
+        alike = (c for c in history if (c.unit, c.batch_size) == (case.unit, case.batch_size))
+        runs = dict.fromkeys(map(verdict.measurements_of, alike))
         if self.passed(key) and (other := verdict.of_other_unit(self.cases[key], case)):
             return other
+        if self.passed(key) and not any(runs):
+            sizes = f"{self.cases[key].batch_size}, and now of {case.batch_size}"
+            return Comparison(verdict="missing", reason=f"it ran a batch of {sizes}")
         if not any(runs):
             reason = f"it ended in {history[-1].outcome} in the baseline" if history else None
             return Comparison(verdict="new", reason=reason)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from pytest_gpubench.errors import UserError
 from pytest_gpubench.launch.conclusion import Conclusion
+from pytest_gpubench.launch.fitting import Fit, Fitter
 from pytest_gpubench.results.record import Comparison, Gate, Measurement, Selection
 from pytest_gpubench.target import Target
 
@@ -29,6 +30,9 @@ class Judge(Protocol):
         """Called once, after collection. Gives the baseline's cases that are gone."""
 
     def describe(self) -> Gate: ...
+
+    def batch_for(self, target: Target, fitter: Fitter) -> Fit | None:
+        """The baseline's, where the batch is searched for. None if it has none."""
 
     def measure(self, target: Target) -> Judged: ...
 

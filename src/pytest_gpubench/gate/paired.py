@@ -15,6 +15,7 @@ from pytest_gpubench.gate.environment import Environment
 from pytest_gpubench.gate.judge import Judged, WrongCode
 from pytest_gpubench.launch.conclusion import Conclusion
 from pytest_gpubench.launch.executor import Executor, Lease
+from pytest_gpubench.launch.fitting import Fit, Fitter
 from pytest_gpubench.launch.messages import Survey, Surveyed
 from pytest_gpubench.results import sequence, shift, verdict
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Measurement, Selection
@@ -60,6 +61,11 @@ class PairedJudge:
                 lease.live.stage = "in the base"
                 self._measure_base(base, lease)
         return self._passed.get(key, False)
+
+    def batch_for(self, target: Target, fitter: Fitter) -> Fit | None:
+        base = self._counterpart(target)
+        fit = fitter.search(base, self._origin) if base else None
+        return None if fit and fit.failure else fit
 
     def measure(self, target: Target) -> Judged:
         base, case = self._counterpart(target), target.blank
@@ -115,7 +121,7 @@ class PairedJudge:
         base = self._targets.get(key_of(target.blank.id))
         if base is None or not self._can_run(base):
             return None
-        return replace(base, timeout_s=target.timeout_s)
+        return replace(base.with_batch(target.blank.batch_size), timeout_s=target.timeout_s)
 
     def _can_run(self, base: Target) -> bool:
         return not self._plan.lack_of_hardware(base.blank.gpus, base.blank.precision)

@@ -31,6 +31,8 @@ def read_measured(path: Path) -> Run:
     run = store.read_run(path)
     if run.settings.smoke:
         raise UserError(f"{path} was run with --benchmark-disable, and measured nothing")
+    if run.settings.dry_run:
+        raise UserError(f"{path} is a dry run: it holds predictions, and measured nothing")
     return run
 
 

@@ -14,6 +14,7 @@ from pytest_gpubench.gate.judge import Judged
 from pytest_gpubench.gate.runs import Source
 from pytest_gpubench.host import describe_host
 from pytest_gpubench.launch.executor import Executor, Lease
+from pytest_gpubench.launch.fitting import Fit, Fitter
 from pytest_gpubench.options import LATEST
 from pytest_gpubench.plan import Plan
 from pytest_gpubench.results import sequence, store, verdict
@@ -71,6 +72,10 @@ class StoredJudge:
 
     def passed_before(self, target: Target) -> bool:
         return self._baseline.passed(key_of(target.blank.id))
+
+    def batch_for(self, target: Target, fitter: Fitter) -> Fit | None:
+        key = key_of(target.blank.id)
+        return Fit(self._baseline.cases[key].batch_size) if self._baseline.passed(key) else None
 
     def measure(self, target: Target) -> Judged:
         options, case = self._plan.options, target.blank

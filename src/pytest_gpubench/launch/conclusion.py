@@ -13,12 +13,15 @@ from pytest_gpubench.launch.diagnosis import Diagnosis
 from pytest_gpubench.launch.job import Job, Rank
 from pytest_gpubench.launch.messages import Caught
 from pytest_gpubench.results.record import (
+    Attempt,
     CaseResult,
     Device,
     Failure,
     Flops,
+    Leak,
     Measurement,
     Outcome,
+    Prediction,
     Replica,
 )
 from pytest_gpubench.results.secrets import redact
@@ -30,11 +33,13 @@ _LONGEST_DETAIL = 2_000
 
 @dataclass(frozen=True)
 class Circumstances:
-    name: str
+    case: CaseResult
     timeout_s: float
     kernel_killed: bool
     traces: Mapping[str, Trace]
     peak_tflops: Callable[[Sequence[Device]], float | None]
+    fail_on_leak: bool
+    command: str
 
 
 @dataclass
@@ -50,6 +55,11 @@ class Conclusion:
     output: str = ""
     duration_s: float = 0.0
     pretrained: bool = False
+    needed_bytes: int | None = None
+    prediction: Prediction | None = None
+    batch_size: int | None = None
+    """Where it was searched for."""
+    probes: tuple[Attempt, ...] = ()
     notes: list[str] = field(default_factory=list)
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
@@ -66,6 +76,7 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
     summaries = [rank.finished for rank in ranks if rank.finished]
     conclusion.notes = list(dict.fromkeys(note for said in summaries for note in said.notes))
     conclusion.pretrained = any(said.pretrained for said in summaries)
+    conclusion.needed_bytes = max((said.needed_bytes or 0 for said in summaries), default=0) or None
     conclusion.sources = {file for said in summaries for file in said.sources}
     conclusion.modules = {name: file for said in summaries for name, file in said.modules.items()}
     if first := ranks[0].finished:
@@ -80,6 +91,9 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
         conclusion.outcome, conclusion.message = "skipped", redact(verdict.reason)
         conclusion.xfail_reason = conclusion.message if verdict.status == "xfailed" else None
         return conclusion
+
+    if first and first.prediction and not ranks[0].verdict:
+        return _predicted(conclusion, first.prediction, circumstances.case.name)
 
     failed = []
     for job in jobs:
@@ -99,11 +113,23 @@ def conclude(jobs: Sequence[Job], circumstances: Circumstances) -> Conclusion:
     return conclusion
 
 
+def _predicted(conclusion: Conclusion, prediction: Prediction, name: str) -> Conclusion:
+    conclusion.prediction = prediction
+    if prediction.fits is False:
+        needed = prediction.peak_memory_mib + prediction.context_mib
+        conclusion.outcome = "oom"
+        conclusion.message = f"{name} is predicted not to fit: it would take {needed:.0f} MiB"
+    return conclusion
+
+
 def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
     """The job's record, and the rank that failed first."""
-    faults = [(r, found) for r in job.ranks if (found := _diagnose(r, circumstances))]
+    leak = job.watch.suspicion() if job.broken else job.watch.confirmed
+    faults = [(r, found) for r in job.ranks if (found := _diagnose(r, circumstances, leak))]
+    if leak and not faults and circumstances.fail_on_leak:
+        faults = [(job.ranks[leak.rank], diagnosis.of_leak(leak))]
     rate = None if faults else job.pacer.rate()
-    if not faults and rate is None and not job.pacer.once:
+    if not faults and rate is None and not job.pacer.only:
         advice = "gpubench.count must add up to more than 0."
         empty = Diagnosis("error", "Unmeasured", "failed", "it measured nothing", advice)
         faults = [(job.ranks[0], empty)]
@@ -114,7 +140,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         culprit, found = min(
             faults, key=lambda f: (f[1].aftermath, f[0].left_at, f[0].ready, f[0].reports)
         )
-        outcome, failure = found.outcome, _failure(job, culprit, found, circumstances.name)
+        outcome, failure = found.outcome, _failure(job, culprit, found, circumstances.case.name)
     peaks = [rank.peak_bytes for rank in job.ranks if rank.peak_bytes is not None]
     summary = job.ranks[0].finished
     yardsticks = (rank.finished.yardstick_s for rank in job.ranks if rank.finished)
@@ -131,6 +157,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         metrics=summary.metrics if summary else {},
         yardstick_s=max(filter(None, yardsticks), default=None),
         compiled_steps=tuple(sorted(job.pacer.compiled_steps))[:_MOST_POINTS],
+        leak=leak if outcome == "oom" else job.watch.confirmed,
         failure=failure,
     )
     if rate:
@@ -174,13 +201,16 @@ def _with_surroundings(replica: Replica, job: Job, traces: Mapping[str, Trace]) 
     )
 
 
-def _diagnose(rank: Rank, circumstances: Circumstances) -> Diagnosis | None:
-    verdict = rank.verdict
+def _diagnose(rank: Rank, circumstances: Circumstances, leak: Leak | None) -> Diagnosis | None:
+    verdict, given = rank.verdict, rank.assignment
     memory = diagnosis.Memory(
-        batch_size=rank.assignment.batch_size,
+        batch_size=given.batch_size,
         held_bytes=verdict.held_bytes if verdict else None,
-        total_mib=rank.assignment.device.memory_mib,
+        total_mib=given.memory_limit >> 20 if given.memory_limit else given.device.memory_mib,
         kernel_killed=circumstances.kernel_killed,
+        limited=bool(given.memory_limit and not given.device.memory_mib),
+        leak=leak,
+        command=None if circumstances.case.auto_batch else circumstances.command,
     )
     if verdict and not verdict.bowed_out:
         return diagnosis.of_exception(verdict.raised, memory)
@@ -206,6 +236,7 @@ def _failure(job: Job, rank: Rank, found: Diagnosis, name: str) -> Failure:
     lines = [f"{name} {found.what} on {place}: {redact(found.detail)[:_LONGEST_DETAIL]}"]
     if rank.verdict:
         trace = rank.verdict.traceback
+        lines += [rank.verdict.snapshot] if rank.verdict.snapshot else []
         if option := rank.verdict.option:
             lines.append(f"That was after the measured steps, in those that {option} adds.")
     else:

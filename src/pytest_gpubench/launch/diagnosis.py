@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_gpubench.launch.messages import Raised
-from pytest_gpubench.results.record import Outcome
+from pytest_gpubench.report.text import leak_text
+from pytest_gpubench.results.record import Leak, Outcome
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend) out of memory"
@@ -17,10 +18,12 @@ _OUT_OF_MEMORY = re.compile(
     r"|CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED"
     r"|PT_DEVMEM\s+Allocation failed"
     r"|DefaultCPUAllocator: (can't allocate memory|not enough memory)"
-    r"|RESOURCE_EXHAUSTED: Out of memory"
+    r"|RESOURCE_EXHAUSTED: Out of memory|std::bad_alloc"
 )
 _NCCL_ALLOCATION = re.compile(r"Failed to CUDA (host )?c?alloc|Cuda failure.{0,20}out of memory")
-_ON_HOST = re.compile(r"DefaultCPUAllocator|HOST_ALLOCATION_FAILED")
+# What the libraries say when a limit on a CPU's memory refuses them.
+_REFUSED = re.compile(r"could not (create|execute) a primitive$|can't start new thread")
+_ON_HOST = re.compile(r"DefaultCPUAllocator|bad_alloc|HOST_ALLOCATION_FAILED")
 _MAYBE_MEMORY = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine|CUBLAS_STATUS_NOT_INITIALIZED"
 )
@@ -32,6 +35,7 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited"
     r"|NCCL communicator was aborted|ncclRemoteError"
 )
+_FIND_THE_LEAK = "Look for what each step keeps, such as a loss that is summed with its graph."
 _UNITS = {"b": 0, "bytes": 0, "kib": 1, "kb": 1, "mib": 2, "mb": 2, "gib": 3, "gb": 3, "tib": 4}
 _UNITS |= {"pib": 5, "eib": 6}
 _SIZE = rf"(\d{{1,30}}(?:\.\d+)?) ?({'|'.join(_UNITS)})?\b"
@@ -60,6 +64,11 @@ class Memory:
     total_mib: int | None = None
     kernel_killed: bool = False
     """Whether the kernel killed a process of this control group for memory during the case."""
+    limited: bool = False
+    """Whether `total_mib` is a limit on a CPU's memory."""
+    leak: Leak | None = None
+    command: str | None = None
+    """One that finds the largest batch; None if that is what ran."""
 
 
 def of_exception(raised: Sequence[Raised], memory: Memory) -> Diagnosis:
@@ -82,8 +91,10 @@ def of_exception(raised: Sequence[Raised], memory: Memory) -> Diagnosis:
             "(docker run --shm-size 8g), or use fewer workers."
         )
         return Diagnosis("error", kind, "failed", detail, advice)
-    if cause := next(filter(_is_out_of_memory, raised), None):
+    if cause := next(filter(is_out_of_memory, raised), None):
         return _out_of_memory(cause, memory)
+    if memory.limited and _REFUSED.search(message):
+        return _out_of_memory(raised[0], memory)
     if memory.kernel_killed and _WORKER_KILLED.search(text):
         return _killed_for_memory("a loader worker", memory)
     advice = "This can also mean too little memory." if _MAYBE_MEMORY.search(text) else ""
@@ -119,7 +130,7 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} bytes" if unit == "bytes" else f"{size:.2f} {unit}"
 
 
-def _is_out_of_memory(cause: Raised) -> bool:
+def is_out_of_memory(cause: Raised) -> bool:
     if {"OutOfMemoryError", "MemoryError"} & set(cause.classes):
         return True
     # An assertion or a ValueError that quotes such a message is not one.
@@ -137,7 +148,7 @@ def _out_of_memory(cause: Raised, memory: Memory) -> Diagnosis:
     on_host = "MemoryError" in cause.classes or _ON_HOST.search(cause.message)
     if memory.total_mib is None:
         detail = f"asked for {asked} while holding {held}"
-    elif on_host:
+    elif on_host and not memory.limited:
         detail = f"asked for {asked} of host memory while holding {held} on the device"
     else:
         detail = f"asked for {asked} while holding {held} of {format_bytes(memory.total_mib << 20)}"
@@ -149,10 +160,22 @@ def _killed_for_memory(victim: str, memory: Memory) -> Diagnosis:
     return Diagnosis("oom", "OOM killer", "ran out of memory", detail, _use_less(memory))
 
 
+def of_leak(leak: Leak) -> Diagnosis:
+    return Diagnosis("error", "Leak", "has a leak", leak_text(leak), _FIND_THE_LEAK)
+
+
 def _use_less(memory: Memory) -> str:
+    if leak := memory.leak:
+        grew = f"{leak.memory} memory grew by {leak.mib_per_step:.3g} MiB a step"
+        return f"This is a leak: {grew}. {_FIND_THE_LEAK}"
     if memory.batch_size == 1:
-        return "The batch is already 1: try a narrower precision, FSDP or checkpointing."
-    return f"Try --gpubench-batch-size {memory.batch_size // 2}, or a narrower precision."
+        return "Even a batch of 1 does not fit: try a narrower precision, FSDP or checkpointing."
+    halve = f"Try --gpubench-batch-size {memory.batch_size // 2}, or a narrower precision."
+    return (
+        f"{halve} To find the largest batch that fits: {memory.command}"
+        if memory.command
+        else halve
+    )
 
 
 def _size(pattern: re.Pattern[str], message: str) -> float | None:

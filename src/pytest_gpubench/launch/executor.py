@@ -27,6 +27,8 @@ from pytest_gpubench.results.stopping import LIMITS, Limits
 from pytest_gpubench.session import run_id
 from pytest_gpubench.target import Target
 
+_FOR_A_DRY_RUN = "torch.distributed.fsdp"
+
 
 @dataclass(frozen=True)
 class Lease:
@@ -73,13 +75,15 @@ class Executor:
             return self.measure(target, lease)
 
     def devices_for(self, target: Target) -> int:
+        if self.plan.options.dry_run:
+            return 1
         return target.blank.gpus * self.plan.replicas_of(target.blank.gpus)
 
     @contextmanager
     def lease(self, target: Target, whole_run: bool = False) -> Iterator[Lease]:
         """The devices for a case's replicas or, to pause the run's other cases, all of them."""
         template = self.start()
-        template.preload(target.requires)
+        template.preload((*target.requires, *[_FOR_A_DRY_RUN] * self.plan.options.dry_run))
         devices = {device.uuid: device for device in self.hardware.devices}
         count = len(devices) if whole_run else self.devices_for(target)
         run, case = run_id(self._config)[:8], target.blank
@@ -114,7 +118,7 @@ class Executor:
 
     def _lease_folder(self, template: Template) -> Path:
         """GPUs belong to the machine. CPU devices belong to the run, with all of its workers."""
-        if self.plan.backend.name != "cpu":
+        if self.plan.has_cards:
             return leases.machine_folder()
         if not hasattr(self._config, "workerinput"):
             return template.scratch / "leases"

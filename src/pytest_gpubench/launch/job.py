@@ -21,6 +21,7 @@ from pytest_gpubench.launch.messages import (
 from pytest_gpubench.launch.output import Output
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.launch.template import Spawned
+from pytest_gpubench.launch.watch import Watch
 
 # After one rank has failed, the others have this long to tear down. Some wait in a collective.
 GRACE_S = 3.0
@@ -58,6 +59,7 @@ class Job:
 
     ranks: list[Rank]
     pacer: Pacer
+    watch: Watch
     started_at: float | None = None
     stopped: bool = False
     broken: bool = False
@@ -82,6 +84,9 @@ class Job:
             not verdict.bowed_out and not is_aftermath(verdict.raised) for verdict in said
         )
 
+    def may_stop(self) -> bool:
+        return self.pacer.finished and not self.watch.wants_more()
+
     def hear(self, rank: Rank, message: FromRank) -> None:
         if isinstance(message, Progress | Verdict | Finished) and message.peak_bytes is not None:
             rank.peak_bytes = message.peak_bytes
@@ -91,6 +96,7 @@ class Job:
         elif isinstance(message, Progress):
             rank.reports += 1
             self.pacer.add(rank.assignment.rank, message)
+            self.watch.add(rank.assignment.rank, message.levels)
             if rank is self.ranks[0]:
                 self.losses += message.losses
                 self.skipped_updates = message.skipped_updates

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from pytest_gpubench import cgroup, internals
 from pytest_gpubench.devices.backend import path_of
 from pytest_gpubench.devices.telemetry import Monitor
 from pytest_gpubench.launch import coverage
+from pytest_gpubench.launch.command import command_for_auto
 from pytest_gpubench.launch.conclusion import Circumstances, Conclusion, conclude
 from pytest_gpubench.launch.job import Job, Rank
 from pytest_gpubench.launch.messages import Assignment, Origin
@@ -27,11 +29,16 @@ from pytest_gpubench.launch.output import Output
 from pytest_gpubench.launch.pacer import Pacer
 from pytest_gpubench.launch.supervisor import Supervisor
 from pytest_gpubench.launch.template import Template
+from pytest_gpubench.launch.watch import Watch
 from pytest_gpubench.live import Live
 from pytest_gpubench.plan import Plan
 from pytest_gpubench.results.record import CaseResult, Device
 from pytest_gpubench.results.stopping import Limits
 from pytest_gpubench.target import Target
+
+# The optimizer's state comes in the first, and DDP's second set of buckets in the next.
+_PROBE_STEPS = 3
+_LEAST_WATCH_S = 15.0
 
 
 class Launcher:
@@ -41,6 +48,8 @@ class Launcher:
         self, config: pytest.Config, plan: Plan, template: Template, target: Target, origin: Origin
     ) -> None:
         self._plan, self._template, self._target, self._origin = plan, template, target, origin
+        self._timeout_s = target.timeout_s or plan.options.timeout
+        self._command = command_for_auto(config, plan, target)
         self._scratch = Path(tempfile.mkdtemp(dir=template.scratch))
         self._temp = internals.make_temp_folder(config, "gpubench") or self._scratch
         # The cores of a virtual machine have different neighbours, and so different speeds. Both
@@ -51,7 +60,7 @@ class Launcher:
 
     def run(self, devices: Sequence[Device], limits: Limits, live: Live) -> Conclusion:
         """When this returns or raises, no process of the case is left."""
-        timeout_s = self._target.timeout_s or self._plan.options.timeout
+        timeout_s, options = self._timeout_s, self._plan.options
         started, kills_before = time.monotonic(), cgroup.oom_kills()
         with Monitor(self._plan.backend, devices, self._template.keeper_pid) as monitor:
             supervisor = Supervisor(self._template, on_start=monitor.hurry, on_tick=live.running)
@@ -63,7 +72,9 @@ class Launcher:
         killed = cgroup.oom_kills() != kills_before
         case = self._target.blank
         peak = partial(self._plan.peak_tflops, case.precision)
-        circumstances = Circumstances(case.name, timeout_s, killed, monitor.traces, peak)
+        circumstances = Circumstances(
+            case, timeout_s, killed, monitor.traces, peak, options.fail_on_leak, self._command
+        )
         conclusion = conclude(supervisor.jobs, circumstances)
         conclusion.duration_s = time.monotonic() - started
         if self._coverage:
@@ -76,8 +87,10 @@ class Launcher:
     ) -> None:
         size, options, origin = self._target.blank.gpus, self._plan.options, self._origin
         groups = [devices[at : at + size] for at in range(0, len(devices), size)]
+        only = _PROBE_STEPS if self._target.probe else int(options.smoke or options.dry_run)
+        watch_s = min(max(limits.max_s, _LEAST_WATCH_S), self._timeout_s / 4)
         for replica, (group, port) in enumerate(zip(groups, _free_ports(len(groups)), strict=True)):
-            job = Job([], Pacer(size, limits, options.steps, once=options.smoke))
+            job = Job([], Pacer(len(group), limits, options.steps, only), Watch(watch_s))
             for rank, device in enumerate(group):
                 assignment = self._assignment(replica, rank, device)
                 variables = {**origin.variables, **_variables(assignment, port)}
@@ -89,12 +102,15 @@ class Launcher:
     def _assignment(self, replica: int, rank: int, device: Device) -> Assignment:
         target, case, plan = self._target, self._target.blank, self._plan
         first, options = self._first_core, plan.options
-        traces = options.profile if replica == 0 else None
+        traces, name = options.profile if replica == 0 else None, _file_name(case, rank)
+        snapshots = None if target.probe else options.oom_snapshot
         return Assignment(
             origin=self._origin,
             file=target.file,
             node_names=list(target.node_names),
-            sweep=plan.sweep,
+            sweep=replace(plan.sweep, batch_sizes=(case.batch_size,))
+            if case.auto_batch
+            else plan.sweep,
             requires=list(target.requires),
             precision=case.precision,
             tf32=plan.uses_tf32(case.precision),
@@ -108,22 +124,25 @@ class Launcher:
             cores=plan.cores.get(device.uuid, []),
             first_core=None if first is None else first + replica * case.gpus + rank,
             coverage=self._coverage,
+            purpose="predict" if options.dry_run else "probe" if target.probe else "measure",
+            memory_limit=plan.memory_limit(target, device),
+            snapshot_file=f"{snapshots / name}-replica{replica}.pickle" if snapshots else None,
             pretrained=plan.pretrained.folder if plan.pretrained else None,
             data=plan.settings.data,
             count_flops=options.count_flops,
             compile_backend=options.compile,
-            trace_file=str(traces / _trace_name(case, rank)) if traces else None,
+            trace_file=f"{traces / name}.pt.trace.json.gz" if traces else None,
             rendezvous_file=str(self._scratch / f"rendezvous{replica}"),
             stack_file=str(self._scratch / f"stacks{replica}-{rank}"),
             base_temp=str(self._temp / f"replica{replica}-rank{rank}"),
         )
 
 
-def _trace_name(case: CaseResult, rank: int) -> str:
+def _file_name(case: CaseResult, rank: int) -> str:
     """A name can hold anything, and two modules can have the same one."""
     name = re.sub(r"[^A-Za-z0-9_.]+", "-", case.name).strip("-.")[:120]
     digest = hashlib.sha256(case.id.encode(errors="replace")).hexdigest()[:6]
-    return f"{name}-{digest}-rank{rank}.pt.trace.json.gz"
+    return f"{name}-{digest}-rank{rank}"
 
 
 def _variables(assignment: Assignment, port: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from pytest_gpubench.cases import Sweep
-from pytest_gpubench.results.record import Device, Observed, Speedup
+from pytest_gpubench.results.record import Device, Observed, Prediction, Speedup
 from pytest_gpubench.target import Target
 
 
@@ -49,6 +49,9 @@ class Assignment(Struct, tag=True, kw_only=True):
     first_core: int | None
     """The place, among its cores, of the one to start on."""
     coverage: dict[str, Any] | None
+    purpose: Literal["measure", "probe", "predict"]
+    memory_limit: int | None
+    snapshot_file: str | None
     pretrained: str | None
     data: str | None
     count_flops: bool
@@ -114,6 +117,16 @@ class Ready(Struct, tag=True):
     """Fewer would not show whether its loader keeps up."""
 
 
+class Level(Struct, array_like=True):
+    """The bytes that a rank held after a step, and how many more it could have."""
+
+    step: int
+    device: int | None
+    host: int
+    device_room: int | None
+    host_room: int | None = None
+
+
 class Progress(Struct, tag=True, kw_only=True):
     """Sent at the end of each order, with the samples that the device has finished by then."""
 
@@ -129,6 +142,7 @@ class Progress(Struct, tag=True, kw_only=True):
     """Leading steps that are known to be warm-up, however long they took."""
     compiled_steps: list[int] = []
     """The `ends` of the samples in which torch.compile made a graph."""
+    levels: list[Level] = []
     peak_bytes: int | None = None
 
 
@@ -152,6 +166,8 @@ class Verdict(Struct, tag=True, kw_only=True):
     """The failure as pytest shows it."""
     option: str | None = None
     """The one in whose extra steps it happened."""
+    snapshot: str | None = None
+    """What became of the allocator's snapshot."""
     held_bytes: int | None = None
     peak_bytes: int | None = None
 
@@ -184,6 +200,9 @@ class Finished(Struct, tag=True, kw_only=True):
 
     peak_bytes: int | None = None
     peak_host_bytes: int | None = None
+    needed_bytes: int | None = None
+    """In a probe."""
+    prediction: Prediction | None = None
     yardstick_s: float | None = None
     metrics: dict[str, float | None] = {}
     observed: dict[str, Observed] = {}

@@ -59,10 +59,10 @@ class Pacer:
     """
 
     def __init__(
-        self, ranks: int, limits: stopping.Limits, exact_steps: int | None, once: bool = False
+        self, ranks: int, limits: stopping.Limits, exact_steps: int | None, only: int = 0
     ) -> None:
-        self.once = once
-        """One step and no rate, as a smoke test."""
+        self.only = only
+        """For a smoke test or a probe: this many steps, and no rate."""
         self.compiled_steps: set[int] = set()
         """Those in which a rank compiled, counted from 1."""
         self._series = [_Series() for _ in range(ranks)]
@@ -103,7 +103,7 @@ class Pacer:
         if self.finished:
             return
         samples = self.samples()
-        if self.once:
+        if self.only:
             self._final = samples if samples.steps else None
             return
         if samples.seconds:
@@ -124,8 +124,8 @@ class Pacer:
             self._final = samples
 
     def next_order(self) -> Order:
-        if self.once:
-            self._order = Order(until=1, stride=1)
+        if self.only:
+            self._order = Order(until=self.only, stride=1)
             return self._order
         done = self._order.until
         if self.finished or done >= (self._last_step or math.inf):
@@ -173,7 +173,7 @@ class Pacer:
         )
 
     def rate(self) -> Rate | None:
-        if self.once:
+        if self.only:
             return None
         return stopping.rate_of(self.samples(), self._limits, self._warmup_steps)
 

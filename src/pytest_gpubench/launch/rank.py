@@ -106,7 +106,11 @@ def _start(assignment: Assignment) -> backend.Runtime:
     torch.manual_seed(assignment.rank)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(assignment.rank)
-    if assignment.world_size > 1:
+    if assignment.purpose == "predict":
+        from pytest_gpubench.predict.dry_run import join_imagined_job
+
+        join_imagined_job(assignment.world_size)
+    elif assignment.world_size > 1:
         # A file, since torch's TCP store would listen on every interface.
         torch.distributed.init_process_group(
             runtime.collective,

@@ -14,17 +14,19 @@ from typing import NoReturn
 
 import pluggy
 import pytest
+from msgspec.structs import replace
 
 import pytest_gpubench
 from pytest_gpubench import internals, requirements
 from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.launch import imported
 from pytest_gpubench.launch.channel import Channel
+from pytest_gpubench.launch.diagnosis import is_out_of_memory
 from pytest_gpubench.launch.messages import Assignment, Caught, Finished, Raised, Verdict
 from pytest_gpubench.launch.rank_config import OneFile, QuietConfig, command_line
 from pytest_gpubench.measure.extras import Extras
 from pytest_gpubench.measure.fixture import GpuBench
-from pytest_gpubench.measure.loop import Loop, Unmeasured
+from pytest_gpubench.measure.loop import Enough, Loop, Unmeasured
 from pytest_gpubench.measure.tf32 import Tf32Guard
 from pytest_gpubench.measure.usage import Usage
 from pytest_gpubench.plugin import RANK
@@ -84,8 +86,9 @@ class RankSession:
         self._assignment, self._runtime, self._channel = assignment, runtime, channel
         self._stacks, self._pid = stacks, os.getpid()
         self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
-        self._loop = Loop(runtime, channel, assignment.batch_size, self._tf32)
-        self._loop.first_core = assignment.first_core
+        self._loop = _loop_class(assignment)(runtime, channel, assignment, self._tf32)
+        self._learnt = Finished()
+        """What a probe or a dry run has found."""
         self._usage = Usage()
         self._extras = Extras(assignment, self._loop, self._usage)
         self.fixture = GpuBench(assignment, runtime.device, self._loop, self._usage, self._extras)
@@ -100,7 +103,8 @@ class RankSession:
         modules = [*imported.since(self._preloaded), *conftests]
         origin = self._assignment.origin
         peak_bytes, peak_host_bytes = self._loop.peaks()
-        return Finished(
+        return replace(
+            self._learnt,
             peak_bytes=peak_bytes,
             peak_host_bytes=peak_host_bytes,
             yardstick_s=self._loop.yardstick_s,
@@ -113,6 +117,7 @@ class RankSession:
                 *self._tf32.notes,
                 *self._usage.notes(self._assignment.precision),
                 *self._extras.notes,
+                *self._learnt.notes,
             ],
             properties=self._properties,
             warnings=self._warnings,
@@ -196,6 +201,7 @@ class RankSession:
                     raise
                 pytest.skip(requirements.advice(module))
         self._tf32.apply()
+        self._loop.start()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
@@ -203,8 +209,15 @@ class RankSession:
         self._in_call = True
         try:
             yield
+        except Enough:
+            self._loop.conclude(self._learnt)
+            return
+        except Exception as error:
+            self._loop.excuse(error)
+            raise
         finally:
             self._in_call = False
+            self._loop.memory.release()
         self._loop.check_complete()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -213,6 +226,8 @@ class RankSession:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if os.getpid() != self._pid:
             os._exit(1)  # The test forked, and its child came back here.
+        if call.excinfo:
+            self._loop.memory.release()
         held_bytes = self._runtime.held_bytes() if call.excinfo else None
         report = yield
         # A report during the call is a subtest's, whose skip is not the case's.
@@ -233,6 +248,8 @@ class RankSession:
             if report.skipped:
                 verdict.status, verdict.reason = "xfailed", reason or ""
         verdict.held_bytes, verdict.peak_bytes = held_bytes, self._runtime.peak_bytes()
+        if any(map(is_out_of_memory, verdict.raised)):
+            verdict.snapshot = self._loop.memory.save_snapshot()
         verdict.option = self._extras.option
         self._send(verdict)
         return report
@@ -251,6 +268,14 @@ class RankSession:
         self._has_spoken = True
         self._has_failed |= verdict.status == "failed"
         self._channel.send(verdict)
+
+
+def _loop_class(assignment: Assignment) -> type[Loop]:
+    if assignment.purpose != "predict":
+        return Loop
+    from pytest_gpubench.predict.dry_run import DryLoop
+
+    return DryLoop
 
 
 def _causes(error: BaseException) -> list[Raised]:

@@ -113,7 +113,9 @@ class Supervisor:
         for job in live:
             while job.needs_answer():
                 job.pacer.decide()
-                job.answer(stop=all(other.pacer.finished for other in live))
+                # Each is asked, since that is when it starts to look at a leak.
+                willing = [other.may_stop() for other in live]
+                job.answer(stop=all(willing))
 
     def _read_messages(self, job: Job, rank: Rank) -> None:
         try:

@@ -44,7 +44,9 @@ class GpuBench:
         self._assignment, self._device, self._loop = assignment, device, loop
         self._usage, self._extras = usage, extras
         self._precision = PRECISIONS[assignment.precision]
-        self._scaler = torch.GradScaler(device.type) if self._precision.scales_loss else None
+        # A probe has no steps to spare for finding the scale, and needs the optimizer's state.
+        scale = 1.0 if assignment.purpose == "probe" else 2.0**16
+        self._scaler = torch.GradScaler(device.type, scale) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
         self._micro_batches = 1
         self._mixing_tensors: Callable[[], AbstractContextManager[object]] = nullcontext

@@ -19,7 +19,8 @@ from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.devices.cpu import CpuRuntime
 from pytest_gpubench.devices.placement import move_to_core
 from pytest_gpubench.launch.channel import Channel, ChannelClosed
-from pytest_gpubench.launch.messages import Measured, Order, Progress, Ready
+from pytest_gpubench.launch.messages import Assignment, Finished, Measured, Order, Progress, Ready
+from pytest_gpubench.measure.memory import Memory
 from pytest_gpubench.measure.tf32 import Tf32Guard
 from pytest_gpubench.measure.torch_internals import graphs_compiled
 from pytest_gpubench.measure.yardstick import yardstick_s
@@ -61,8 +62,9 @@ class _Block:
 
 class Loop:
     def __init__(
-        self, runtime: Runtime, channel: Channel, batch_size: int, tf32: Tf32Guard
+        self, runtime: Runtime, channel: Channel, assignment: Assignment, tf32: Tf32Guard
     ) -> None:
+        self.memory = Memory(runtime, assignment)
         self.micro_batches = 0
         """Those of the current step, if it accumulates."""
         self.knows_scale = False
@@ -76,9 +78,8 @@ class Loop:
         self.step = 0
         self.device = runtime.device
         self.yardstick_s: float | None = None
-        self.first_core: int | None = None
-        """The place, among the rank's cores, of the one on which the loop starts."""
-        self._runtime, self._channel, self._batch_size = runtime, channel, batch_size
+        self._assignment = assignment
+        self._runtime, self._channel, self._batch_size = runtime, channel, assignment.batch_size
         self._tf32 = tf32
         self._state: Literal["new", "running", "complete"] = "new"
         self._items = 0
@@ -89,8 +90,12 @@ class Loop:
         self._skipped_updates = self._skips_in_a_row = 0
         self._cold_steps = 1
         self._compiled_steps: list[int] = []
-        self._host = CpuRuntime()
+        self._host = runtime if isinstance(runtime, CpuRuntime) else CpuRuntime()
         self._measured_peaks: tuple[int | None, int] | None = None
+
+    def start(self) -> None:
+        """Before the test's fixtures are set up."""
+        self.memory.confine()
 
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         if self._state != "new":
@@ -102,8 +107,8 @@ class Loop:
         wait(mark())
         self._channel.send(Ready(min_steps))
         order, _ = self._next_order()
-        if self.first_core is not None:
-            move_to_core(self.first_core)
+        if self._assignment.first_core is not None:
+            move_to_core(self._assignment.first_core)
         self._state, self._counted, self.micro_batches = "running", False, 0
         # The device may be working on one sample with two more queued, and no further behind.
         start = last = before_last = mark()
@@ -128,6 +133,7 @@ class Loop:
                     self._items = 0
                     if graphs != (graphs := graphs_compiled()):
                         self._compiled_steps.append(done)
+                    self.memory.read(done)
                     wait(before_last)
                     before_last, last = last, end
             self._queued.append(block)
@@ -138,6 +144,8 @@ class Loop:
         wait(last)
         self._state, self.measured, self.step = "complete", order.measured, done
         self._report()
+        if self._assignment.purpose == "probe":
+            raise Enough
         if runtime.device.type == "cpu":
             self.yardstick_s = yardstick_s() or None
         self._tf32.check()
@@ -205,6 +213,13 @@ class Loop:
             self.knows_scale = True
             self._note("scale", scale)
 
+    def conclude(self, learnt: Finished) -> None:
+        """After `Enough`."""
+        learnt.needed_bytes = self.memory.needed_bytes()
+
+    def excuse(self, error: Exception) -> None:
+        """Skips the test if this is no fault of the benchmark."""
+
     def check_complete(self) -> None:
         if self._state == "new":
             raise Unmeasured(
@@ -259,7 +274,7 @@ class Loop:
     def _report(self, judge: bool = True) -> None:
         runtime = self._runtime
         progress = Progress(peak_bytes=self.peaks()[0], compiled_steps=self._compiled_steps)
-        self._compiled_steps = []
+        progress.levels, self._compiled_steps = self.memory.take_levels(), []
         try:
             while self._queued and runtime.has_passed(self._queued[0].samples[-1][1]):
                 block = self._queued.popleft()

@@ -40,7 +40,7 @@ def sharder(
 ) -> Apply:
     from torch.distributed import fsdp
 
-    if offload:
+    if offload and not _is_dry_run():
         _check_host_memory(model)
     mesh, pinned = _mesh(device, also_host=offload), device.type != "cpu"
     policy = fsdp.CPUOffloadPolicy(pin_memory=pinned) if offload else fsdp.OffloadPolicy()
@@ -99,6 +99,10 @@ def _check_host_memory(model: nn.Module) -> None:
         )
 
 
+def _is_dry_run() -> bool:
+    return dist.is_initialized() and dist.get_backend() == "fake"
+
+
 def _mesh(device: torch.device, also_host: bool = False) -> Any:
     """Offloaded gradients are on the host when they are clipped or checked for overflow."""
     from torch.distributed.device_mesh import DeviceMesh
@@ -107,5 +111,7 @@ def _mesh(device: torch.device, also_host: bool = False) -> Any:
     both = ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
     if not dist.is_initialized():
         dist.init_process_group(both, store=dist.HashStore(), rank=0, world_size=1)
-    group: Any = dist.new_group(backend=both) if also_host else dist.group.WORLD
+    group: Any = (
+        dist.new_group(backend=both) if also_host and not _is_dry_run() else dist.group.WORLD
+    )
     return DeviceMesh.from_group(group, device.type, mesh_dim_names=("shard",))

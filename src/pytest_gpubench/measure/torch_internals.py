@@ -1,4 +1,4 @@
-"""Every use of torch's private API. tests/measure/test_extras.py fails when one of them moves."""
+"""Every use of torch's private API in a measured run. tests/measure fails when one moves."""
 
 from __future__ import annotations
 
@@ -64,6 +64,14 @@ def allocations(profile: Any) -> list[int]:
     """Bytes, in the order in which the profiled code took them and, below 0, gave them back."""
     events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def record_allocations() -> None:
+    torch.cuda.memory._record_memory_history(max_entries=100_000, stacks="python")
+
+
+def dump_allocations(file: str) -> None:
+    torch.cuda.memory._dump_snapshot(file)
 
 
 def is_backward() -> bool:

@@ -25,4 +25,9 @@ def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, objec
         "mfu_percent": None if row.mfu is None else 100 * row.mfu,
         "verdict": case.comparison.verdict if case.comparison else None,
     }
+    if hardware.backend == "dry-run":
+        values = {name: values[name] for name in ("outcome", "device", "ngpu", "batch_size")}
+        if found := case.prediction:
+            fits = None if found.fits is None else int(found.fits)
+            values |= {"predicted_memory_mib": found.peak_memory_mib, "predicted_to_fit": fits}
     return [(f"gpubench.{name}", value) for name, value in values.items() if value is not None]

@@ -58,4 +58,5 @@ def _ratio(value: float | None, base: float | None) -> str:
 
 def _mean(values: Sequence[float | None]) -> str:
     known = [value for value in values if value is not None]
-    return figure(fmean(known) if known else None)
+    mean = fmean(known) if known else None
+    return whole(mean) if mean and mean > 1 and mean.is_integer() else figure(mean)

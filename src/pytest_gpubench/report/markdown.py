@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from pytest_gpubench.report import comparisons, github
+from pytest_gpubench.report import comparisons, github, predictions
 from pytest_gpubench.report.terminal import BREAKDOWN, breakdown_cells, devices_of, distinct_names
 from pytest_gpubench.report.text import figure, plural, printable
 from pytest_gpubench.results import verdict
@@ -25,7 +25,10 @@ _LONGEST_TEXT = 300
 
 def summary(run: Run) -> str:
     blocks = [f"### gpubench: {'PASS' if run.exit_code == 0 else 'FAIL'}"]
-    blocks += _gate(run, run.gate) if run.gate else _breakdown(run)
+    if run.settings.dry_run:
+        blocks += _predictions(run)
+    else:
+        blocks += _gate(run, run.gate) if run.gate else _breakdown(run)
     blocks.append(_list(_failures(run)))
     if not run.complete:
         blocks.append("The run was cut short, so these figures are for a part of it.")
@@ -70,6 +73,12 @@ def _breakdown(run: Run) -> Iterator[str]:
     skipped = len(run.cases) - len(ran)
     yield f"Score: {figure(score)}." + f" {plural(skipped, 'case')} skipped." * bool(skipped)
     yield _table(BREAKDOWN, [breakdown_cells(case, names[case.id]) for case in ran])
+
+
+def _predictions(run: Run) -> Iterator[str]:
+    yield f"A dry run, in MiB: nothing was measured. {predictions.tally(run)}."
+    if rows := predictions.table(run, distinct_names(run.cases)):
+        yield _table(rows[0], rows[1:])
 
 
 def _failures(run: Run) -> list[str]:

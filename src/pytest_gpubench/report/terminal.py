@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from pytest_gpubench.report import comparisons, tables
+from pytest_gpubench.report import comparisons, predictions, tables
 from pytest_gpubench.report.errors import group_errors
 from pytest_gpubench.report.ladder import ladders_of
 from pytest_gpubench.report.notes import notes_on, unsettled_rates
@@ -38,6 +38,9 @@ def header(hardware: Hardware, settings: Settings) -> list[str]:
 
 def summary(run: Run, width: int) -> Iterator[Line]:
     width, names = max(width, _LEAST_WIDTH), distinct_names(run.cases)
+    if run.settings.dry_run:
+        predicted = {"Predicted memory, in MiB on each GPU": _predictions(run, names, width)}
+        return _titled({"System": _system(run), **predicted, "Errors": _errors(run)})
     sections = {
         "System": _system(run),
         "Breakdown": _breakdown(run, width),
@@ -87,6 +90,8 @@ def _system(run: Run) -> Iterator[Line]:
         "host": f"{host.cpu}, {plural(host.cores, 'core')}, {host.memory_mib / 1024:.0f} GiB",
         "software": ", ".join(f"{name} {version}" for name, version in software.items() if version),
     }
+    if limit_mib := run.settings.memory_limit_mib:
+        facts["limit"] = f"{limit_mib:.0f} MiB for each device"
     given = {"weights": run.settings.pretrained, "data": run.settings.data}
     facts |= {name: source for name, source in given.items() if source}
     if host.git:
@@ -103,13 +108,24 @@ def _breakdown(run: Run, width: int) -> Iterator[Line]:
     if ran:
         for lines, style in zip(table(rows, {0, 5}, width), styles, strict=True):
             yield from (Line(line, style) for line in lines)
+    if remarks := list(_remarks(run, names, width)):
+        yield from (*[Line()] * bool(ran), *remarks)
 
+
+def _predictions(run: Run, names: tables.Names, width: int) -> Iterator[Line]:
+    yield from _table(predictions.table(run, names), {0}, width)
+    yield from _remarks(run, names, width)
+    passed = run.exit_code == 0
+    verdict = f"{predictions.tally(run)} ({'PASS' if passed else 'FAIL'})"
+    yield Line(verdict, ("bold", "green" if passed else "red"))
+    yield from (Line(note, ("yellow",)) for note in run.notes)
+
+
+def _remarks(run: Run, names: tables.Names, width: int) -> Iterator[Line]:
     remarks: defaultdict[str, list[str]] = defaultdict(list)
     for case in run.cases:
         for note, own in notes_on(case):
             remarks[note].append(f"{names[case.id]} ({own})" if own else names[case.id])
-    if ran and remarks:
-        yield Line()
     for remark, cases in sorted(remarks.items(), key=lambda pair: pair[0][0] != "~"):
         yield from _listed(f"{remark}:", cases, width, ("yellow",))
 
@@ -135,12 +151,15 @@ def breakdown_cells(case: CaseResult, name: str) -> tuple[str, ...]:
 
 
 def distinct_names(cases: Iterable[CaseResult]) -> dict[str, str]:
-    """Names by id, with the module where two modules have a case of the same name."""
+    """Names by id, with a batch that was searched for, and the module where names clash."""
     taken = Counter(case.name for case in cases)
-    return {
-        case.id: f"{case.id.partition('::')[0]}::{case.name}" if taken[case.name] > 1 else case.name
-        for case in cases
-    }
+
+    def name(case: CaseResult) -> str:
+        module = f"{case.id.partition('::')[0]}::" * (taken[case.name] > 1)
+        found = f"={case.batch_size}" * (case.auto_batch and bool(case.replicas))
+        return module + case.name.replace("-bsauto-", f"-bsauto{found}-", 1)
+
+    return {case.id: name(case) for case in cases}
 
 
 def _table(rows: tables.Table, left: Collection[int], width: int) -> list[Line]:

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Collection, Sequence
 
+from pytest_gpubench.results.record import Leak
+
 UNKNOWN = "-"
 
 
@@ -69,3 +71,12 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int], width: int) -> l
         return ["|".join(cells).rstrip()]
 
     return [lines(row) for row in rows]
+
+
+def leak_text(leak: Leak) -> str:
+    left = (
+        ""
+        if leak.steps_left is None
+        else f", and is full in about {plural(leak.steps_left, 'step')}"
+    )
+    return f"{leak.memory} memory grows by {leak.mib_per_step:.3g} MiB a step{left}"

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import median
 
+from pytest_gpubench.report.text import leak_text
 from pytest_gpubench.results.record import CaseResult, Device, Run
 
 # Under full load a card is meant to run at its power limit, and some do not name that.
@@ -21,7 +22,12 @@ def warnings_on(run: Run, names: Mapping[str, str]) -> Iterator[tuple[str, list[
     devices = {device.uuid: device for device in run.hardware.devices}
     found: defaultdict[str, list[str]] = defaultdict(list)
     for case in run.cases:
-        for warning, own in (*_disturbed(case, devices), *_starved(case), *_slower(case, devices)):
+        for warning, own in (
+            *_disturbed(case, devices),
+            *_starved(case),
+            *_slower(case, devices),
+            *_leaks(case),
+        ):
             found[warning].append(f"{names[case.id]} ({own})" if own else names[case.id])
     for warning, cases in found.items():
         rest = len(cases) - _MOST_NAMED
@@ -42,6 +48,11 @@ def _starved(case: CaseResult) -> Iterator[tuple[str, str]]:
     share = max((replica.starved or 0 for replica in case.replicas), default=0)
     if share > _STARVED:
         yield "The device was starved by the data loader", f"{share:.0%} of the time"
+
+
+def _leaks(case: CaseResult) -> Iterator[tuple[str, str]]:
+    if leaks := [replica.leak for replica in case.replicas if replica.leak and not replica.failure]:
+        yield f"A leak: {leak_text(max(leaks, key=lambda leak: leak.mib_per_step))}", ""
 
 
 def _slower(case: CaseResult, devices: Mapping[str, Device]) -> Iterator[tuple[str, str]]:

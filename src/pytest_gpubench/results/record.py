@@ -71,6 +71,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     """A hash of each option of the project's own that was given."""
     smoke: bool = False
     """Each case ran one step, and has no rate."""
+    auto_batch: bool = False
+    memory_limit_mib: float | None = None
+    dry_run: bool = False
+    """Memory was predicted, and nothing was measured."""
     pretrained: str | None = None
     """The folder, or the model's name and commit."""
     data: str | None = None
@@ -175,6 +179,24 @@ class Speedup(Struct, frozen=True, kw_only=True):
     """Relative to the eager outputs; None if they could not be compared."""
 
 
+class Leak(Struct, frozen=True, kw_only=True):
+    memory: str
+    """`device` or `host`."""
+    rank: int
+    mib_per_step: float
+    steps_left: int | None
+    """Until that memory is full."""
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    """One probe of the search for a batch size."""
+
+    batch_size: int
+    fits: bool
+    peak_mib: float | None = None
+    step_s: float | None = None
+
+
 class Failure(Struct, frozen=True, kw_only=True):
     rank: int
     kind: str
@@ -211,6 +233,7 @@ class Replica(Struct, frozen=True, kw_only=True):
     items_per_joule: float | None = None
     yardstick_s: float | None = None
     """On a CPU, the time of some fixed work just after the last step."""
+    leak: Leak | None = None
     failure: Failure | None = None
 
 
@@ -289,6 +312,10 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     weight: float
     tolerance: float | None = None
     memory_tolerance: float | None = None
+    auto_batch: bool = False
+    """Whether `batch_size` was searched for."""
+    probes: tuple[Attempt, ...] = ()
+    prediction: Prediction | None = None
     ladder: bool = False
     """Whether it is shown against its function's first such case."""
     tf32: bool = False

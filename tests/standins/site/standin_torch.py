@@ -65,7 +65,9 @@ def visible():
 def get_device_properties(index=0):
     start_driver()
     uuid = os.environ.get("STANDIN_WRONG_CARD") or visible()[index or 0]
-    return SimpleNamespace(uuid=uuid[4:], major=8, minor=9, name="stand-in")
+    return SimpleNamespace(
+        uuid=uuid[4:], major=8, minor=9, name="stand-in", total_memory=45711 << 20
+    )
 
 
 def patch(torch):
@@ -86,7 +88,10 @@ def patch(torch):
         current_device=lambda: start_driver() or state.current or 0,
         get_device_properties=get_device_properties,
         memory_stats_as_nested_dict=memory_stats,
+        set_per_process_memory_fraction=lambda fraction: vars(state).update(fraction=fraction),
     )
+    torch.cuda.memory._record_memory_history = lambda **_: None
+    torch.cuda.memory._snapshot = lambda *_, **__: {"segments": []}
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     torch.distributed.is_nccl_available = lambda: True
     torch.distributed.init_process_group = init_process_group

@@ -1,0 +1,136 @@
+"""`--gpubench-batch-size auto`: probes a case in fresh processes, and remembers the answer."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from pytest_gpubench.host import describe_host
+from pytest_gpubench.launch.conclusion import Conclusion
+from pytest_gpubench.launch.executor import Executor, Lease
+from pytest_gpubench.launch.messages import Origin
+from pytest_gpubench.memory import context_bytes
+from pytest_gpubench.results import differences, search, store
+from pytest_gpubench.results.files import write_whole
+from pytest_gpubench.results.record import Attempt, Device
+from pytest_gpubench.results.sources import fingerprints
+from pytest_gpubench.target import Target
+
+# What a few steps did not show, such as a longer batch or an evaluation, may need this much.
+_RETREATS = (0.9, 0.75)
+_IRRELEVANT = ("steps", "weights", "replicas", "gpus", "peak_tflops", "count_flops", "smoke")
+
+
+@dataclass(frozen=True)
+class Fit:
+    batch_size: int
+    probes: tuple[Attempt, ...] = ()
+    note: str | None = None
+    failure: Conclusion | None = None
+    """A probe that neither passed nor ran out of memory."""
+
+    def mark(self, conclusion: Conclusion) -> Conclusion:
+        conclusion.batch_size, conclusion.probes = self.batch_size, self.probes
+        conclusion.notes += [self.note] if self.note else []
+        return conclusion
+
+
+class _Answer(msgspec.Struct):
+    batch_size: int
+    note: str | None
+    sources: dict[str, str]
+
+
+class Fitter:
+    def __init__(self, executor: Executor, root: Path) -> None:
+        self._executor, self._plan, self._root = executor, executor.plan, root
+
+    def run(self, target: Target) -> Conclusion:
+        """Measure the case at the largest batch that fits."""
+        started, file = time.time(), self._file_of(target)
+        fit = self._recall(file) or self.search(target)
+        if fit.failure:
+            return fit.mark(fit.failure)
+        conclusion = self._executor.run(target.with_batch(fit.batch_size))
+        for share in _RETREATS:
+            if not _wants_smaller_batch(conclusion) or fit.batch_size == 1:
+                break
+            probes = (*fit.probes, Attempt(batch_size=fit.batch_size, fits=False))
+            fit = Fit(search.rounded(max(share * fit.batch_size, 1)), probes)
+            conclusion = self._executor.run(target.with_batch(fit.batch_size))
+        if conclusion.outcome == "ok" and fit.probes:
+            sources = fingerprints([target.file, *conclusion.sources], self._root, started)
+            with suppress(OSError):  # The next run then searches again.
+                write_whole(file.with_name(".gitignore"), b"*\n")
+                write_whole(file, msgspec.json.encode(_Answer(fit.batch_size, fit.note, sources)))
+        conclusion.duration_s = time.time() - started
+        return fit.mark(conclusion)
+
+    def search(self, target: Target, origin: Origin | None = None) -> Fit:
+        probe = replace(target, probe=True)
+        attempts: list[Attempt] = []
+        with self._executor.lease(target) as lease:
+            # One job is enough, on the smallest of the devices that the replicas get.
+            devices = sorted(lease.devices, key=_memory_mib)[: target.blank.gpus]
+            capacity_mib = self._capacity_mib(probe, devices[0])
+            while not (
+                next_ := search.choose(target.blank.batch_size, attempts, capacity_mib)
+            ).final:
+                size = next_.batch_size
+                lease.live.stage = f"trying a batch of {size}"
+                found = self._executor.measure(
+                    probe.with_batch(size), Lease(devices, lease.live), origin
+                )
+                if found.outcome not in ("ok", "oom"):
+                    return Fit(size, tuple(attempts), f"ended in a probe at batch {size}", found)
+                attempts.append(_attempt(size, found))
+        return Fit(next_.batch_size, tuple(attempts), next_.note)
+
+    def _capacity_mib(self, probe: Target, device: Device) -> float | None:
+        context = context_bytes(probe.blank.gpus) if self._plan.has_cards else 0
+        limit = self._plan.memory_limit(probe, device)
+        return (limit - context) / 2**20 if limit else None
+
+    def _file_of(self, target: Target) -> Path:
+        """Named by all that the answer depends on, but for the project's code."""
+        plan = self._plan
+        host = describe_host(self._root, plan.options.environ)
+        settings = differences.settings(plan.settings, host)
+        facts = [
+            target.blank.id,
+            differences.machine(plan.hardware, host),
+            plan.hardware.driver,
+            differences.software(host, host.packages),
+            {name: value for name, value in settings.items() if name not in _IRRELEVANT},
+        ]
+        name = hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
+        return store.folder_of(self._root).with_name("batches") / f"{name}.json"
+
+    def _recall(self, file: Path) -> Fit | None:
+        with suppress(OSError, msgspec.DecodeError):
+            known = msgspec.json.decode(file.read_bytes(), type=_Answer)
+            if known.batch_size > 0 and fingerprints(known.sources, self._root) == known.sources:
+                return Fit(known.batch_size, note=known.note)
+        return None
+
+
+def _memory_mib(device: Device) -> int:
+    return device.memory_mib or 0
+
+
+def _attempt(batch_size: int, probe: Conclusion) -> Attempt:
+    if probe.outcome != "ok":
+        return Attempt(batch_size=batch_size, fits=False)
+    peak_mib = probe.needed_bytes / 2**20 if probe.needed_bytes else None
+    step_s = min(probe.replicas[0].samples.seconds, default=None)
+    return Attempt(batch_size=batch_size, fits=True, peak_mib=peak_mib, step_s=step_s)
+
+
+def _wants_smaller_batch(conclusion: Conclusion) -> bool:
+    return conclusion.outcome == "oom" and not any(r.leak for r in conclusion.replicas)

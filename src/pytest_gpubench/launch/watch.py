@@ -1,0 +1,69 @@
+"""Watches a job's memory for leaks, and keeps it running until a suspicion is settled."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+
+from pytest_gpubench.launch.messages import Level
+from pytest_gpubench.results.leaks import growth
+from pytest_gpubench.results.record import Leak
+
+_MIB = 1 << 20
+# A device's allocator counts exactly. A process's heap creeps up for a while in any program.
+_LEAST_BYTES = {"device": _MIB, "host": 24 * _MIB}
+_ENOUGH_STEPS = 256
+_MOST_LEVELS = 2048
+
+
+class Watch:
+    def __init__(self, longest_s: float) -> None:
+        """`longest_s` is the most that it adds to the job."""
+        self.confirmed: Leak | None = None
+        self._longest_s = longest_s
+        self._levels: defaultdict[int, list[Level]] = defaultdict(list)
+        self._since: tuple[float, int] | None = None
+        """The time and the step at which measuring ended."""
+        self._settled = False
+
+    def add(self, rank: int, levels: list[Level]) -> None:
+        kept = self._levels[rank]
+        kept += levels
+        if len(kept) > _MOST_LEVELS:
+            # Of each two the lower, so that no floor is lost.
+            pairs = (kept[at : at + 2] for at in range(0, len(kept), 2))
+            kept[:] = [min(pair, key=lambda at: (at.device or 0) + at.host) for pair in pairs]
+
+    def wants_more(self) -> bool:
+        """Asked once the rate is known. What looks like a leak may be the rise of a saw tooth."""
+        if self._settled or (leak := self.suspicion()) is None:
+            self._settled = True
+            return False
+        step = self._levels[leak.rank][-1].step
+        started, first_step = self._since = self._since or (time.monotonic(), step)
+        self._settled = (
+            step >= max(_ENOUGH_STEPS, 2 * first_step)
+            or time.monotonic() - started > self._longest_s
+            # Going on would turn a case that has passed into one that ran out of memory.
+            or (leak.steps_left is not None and leak.steps_left < step)
+        )
+        self.confirmed = leak if self._settled else None
+        return not self._settled
+
+    def suspicion(self) -> Leak | None:
+        """The leak that would fill its memory first."""
+        found = (self._leak(rank, memory) for rank in self._levels for memory in _LEAST_BYTES)
+        return min(filter(None, found), key=_urgency, default=None)
+
+    def _leak(self, rank: int, memory: str) -> Leak | None:
+        levels = [level for level in self._levels[rank] if getattr(level, memory) is not None]
+        held = [getattr(level, memory) for level in levels]
+        if (rate := growth([level.step for level in levels], held, _LEAST_BYTES[memory])) is None:
+            return None
+        room = getattr(levels[-1], f"{memory}_room")
+        steps_left = None if room is None else max(int(room / rate), 0)
+        return Leak(memory=memory, rank=rank, mib_per_step=rate / _MIB, steps_left=steps_left)
+
+
+def _urgency(leak: Leak) -> float:
+    return float("inf") if leak.steps_left is None else leak.steps_left

@@ -1,0 +1,104 @@
+"""One rank of a dry run: two steps on fake tensors, in place of the timed loop."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+import torch
+from torch._subclasses import fake_tensor
+
+from pytest_gpubench.launch.messages import Finished
+from pytest_gpubench.measure.loop import Enough, Loop
+from pytest_gpubench.memory import NOT_PREDICTABLE, context_bytes
+from pytest_gpubench.predict import absent_gpu
+from pytest_gpubench.predict.storages import Storages
+from pytest_gpubench.predict.timeline import Timeline
+from pytest_gpubench.predict.tracer import Tracer
+
+# The optimizer's state is made at the end of the first.
+_STEPS = 2
+_BY_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+_NEEDS_REALITY = re.compile(
+    r"tensor subclasses|data pointer|data is not allocated|[Mm]eta (tensor|kernel)|'Meta' backend"
+    r"|NVIDIA driver|No CUDA GPUs|not compiled with CUDA|CUDA error|[Ii]nvalid device|fake impl"
+    r"|valid device index|to numpy|torch\.cuda|Stream|'Event'|active drivers|pickle.*(Fake|weakref)"
+    r"|\bxla\b"
+)
+
+
+class DryLoop(Loop):
+    """It reads no value, and ends the test with its last step."""
+
+    def start(self) -> None:
+        """From now on the process makes fake tensors."""
+        self._timeline, self._compiles = Timeline(), False
+        self._storages = Storages(self._timeline)
+        self._tracer = Tracer(self._timeline, self._storages)
+        absent_gpu.install(self._timeline, self._storages)
+        self._storages.watch()
+        torch.compiler.set_stance("force_eager")
+        vars(torch)["compile"] = self._not_compiled
+        self._tracer.__enter__()  # type: ignore[no-untyped-call,unused-ignore]
+        # A loader's workers make real batches.
+        os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "is_off", True))
+
+    def _not_compiled(self, model: Any = None, **_: object) -> Any:
+        self._compiles = True
+        return self._not_compiled if model is None else model
+
+    def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
+        self._tf32.restore()
+        self._state = "running"
+        for step in range(_STEPS):
+            self.step = step
+            yield step
+            self._storages.name_roles()
+        raise Enough
+
+    def count(self, items: Any) -> None:
+        pass
+
+    note_loss = note_wait = note_scale = count  # type: ignore[assignment]
+
+    def salvage(self) -> None:
+        pass
+
+    def conclude(self, learnt: Finished) -> None:
+        context = context_bytes(self._assignment.world_size)
+        learnt.prediction = self._timeline.prediction(context, self._assignment.memory_limit)
+        if self._tracer.invented_values:
+            learnt.notes.append("read numbers from the device, and was given 1.0 for each")
+        if self._compiles:
+            learnt.notes.append("predicted as if it were not compiled")
+
+    def excuse(self, error: Exception) -> None:
+        if reason := _obstacle(error):
+            pytest.skip(f"{NOT_PREDICTABLE}: {reason}")
+
+
+def join_imagined_job(ranks: int) -> None:
+    """Also for one rank, since FSDP would otherwise start NCCL."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=ranks)
+
+
+def _obstacle(error: BaseException) -> str | None:
+    """Why fake tensors cannot run this. None for a fault that a GPU would meet too."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, _BY_VALUES):
+            return f"it depends on the values in a tensor ({cause.func})"
+        if isinstance(cause, _NO_KERNEL):
+            return f"torch cannot trace {getattr(cause, 'func', cause)}"
+        if not isinstance(cause, SyntaxError) and _NEEDS_REALITY.search(str(cause)):
+            said = str(cause).strip().partition("\n")[0][:200]
+            return f"it needs a real tensor or a real GPU ({type(cause).__name__}: {said})"
+        cause = cause.__cause__
+    return None

@@ -1,0 +1,95 @@
+"""Values for the fake tensors that decide what runs: token ids, masks, counters.
+
+Such a tensor has a real twin on the host for as long as everything that it came from had one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+_MOST_INTEGERS = 1 << 22
+_MOST_FLOATS = 64
+_stale: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+aten = torch.ops.aten
+
+
+def run(
+    fake: Callable[..., Any], func: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any
+) -> Any:
+    """`fake` runs an operation on fake tensors."""
+    if not all(_twin(tensor) is not None for tensor in tensors):
+        if func is aten.index.Tensor:
+            args = args[0], [place for index in args[1] for place in _places(index)]
+        _forget_written(func, args, kwargs)
+        return fake(func, *args, **kwargs)
+    try:
+        result = fake(func, *args, **kwargs)
+    except DataDependentOutputException:
+        return _on_twins(func, args, kwargs)
+    except DynamicOutputShapeException:
+        real, device = _on_twins(func, args, kwargs), tensors[0].device
+
+        def faked(twin: torch.Tensor) -> Any:
+            return fake(torch.empty, twin.shape, dtype=twin.dtype, device=device)
+
+        return _paired(tree_map_only(torch.Tensor, faked, real), real)
+    outputs = [tensor for tensor in tree_leaves(result) if isinstance(tensor, FakeTensor)]
+    if outputs and all(map(_deserves_twin, outputs)):
+        with suppress(RuntimeError, IndexError):  # A kernel may exist for CUDA only.
+            real = _on_twins(func, args, kwargs)
+            return (
+                real if func is aten._to_copy.default and result.is_cpu else _paired(result, real)
+            )
+    _forget_written(func, args, kwargs)
+    return result
+
+
+def _twin(tensor: torch.Tensor) -> torch.Tensor | None:
+    if type(tensor) is not FakeTensor:
+        return None if tensor.is_meta and tensor.numel() > _MOST_FLOATS else tensor
+    twin: torch.Tensor | None = vars(tensor).get("twin")
+    return None if twin is None or twin.untyped_storage() in _stale else twin
+
+
+def _deserves_twin(tensor: torch.Tensor) -> bool:
+    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS)
+
+
+def _on_twins(func: Any, args: Any, kwargs: Any) -> Any:
+    def real(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        return _twin(value) if isinstance(value, torch.Tensor) else value
+
+    return func(*tree_map(real, args), **tree_map(real, kwargs))
+
+
+def _paired(result: Any, real: Any) -> Any:
+    for tensor, twin in zip(tree_leaves(result), tree_leaves(real), strict=True):
+        if isinstance(tensor, FakeTensor):
+            vars(tensor)["twin"] = twin
+    return result
+
+
+def _forget_written(func: Any, args: Any, kwargs: Any) -> None:
+    if func._schema.is_mutable:
+        for at, formal in enumerate(func._schema.arguments):
+            if formal.alias_info and formal.alias_info.is_write:
+                for tensor in tree_leaves(args[at] if at < len(args) else kwargs.get(formal.name)):
+                    if isinstance(tensor, FakeTensor) and (twin := _twin(tensor)) is not None:
+                        _stale.add(twin.untyped_storage())
+
+
+def _places(index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    """A known mask as the positions that it picks, which gives the result a known shape."""
+    if index is not None and index.dtype == torch.bool and (twin := _twin(index)) is not None:
+        return twin.nonzero().unbind(1)
+    return (index,)

@@ -1,0 +1,44 @@
+"""The figures of a dry run."""
+
+from __future__ import annotations
+
+from pytest_gpubench.memory import NOT_PREDICTABLE
+from pytest_gpubench.report.tables import Names, Table
+from pytest_gpubench.report.text import plural, whole
+from pytest_gpubench.results.record import Run
+
+COLUMNS = (
+    "bench", "weights", "gradients", "optimizer", "activations", "cache", "predicted_peak",
+    "with_context", "host",
+)  # fmt: skip
+
+
+def table(run: Run, names: Names) -> Table:
+    limited = run.settings.memory_limit_mib is not None
+    rows: Table = []
+    for case in run.cases:
+        if found := case.prediction:
+            parts = (
+                found.weights_mib,
+                found.gradients_mib,
+                found.optimizer_mib,
+                found.activations_mib,
+            )
+            peak = found.peak_memory_mib
+            figures = (*parts, peak - sum(parts), peak, peak + found.context_mib, found.host_mib)
+            fits = ["yes" if found.fits else "no"] * limited
+            rows.append((names[case.id], *map(whole, figures), *fits))
+    return [(*COLUMNS, *["fits"] * limited), *rows] if rows else []
+
+
+def tally(run: Run) -> str:
+    predicted = [case.prediction for case in run.cases if case.prediction]
+    untraced = sum((case.reason or "").startswith(NOT_PREDICTABLE) for case in run.cases)
+    counts = {
+        "predicted not to fit": sum(found.fits is False for found in predicted),
+        NOT_PREDICTABLE: untraced,
+        "failed": sum(bool(case.replicas) for case in run.cases),
+        "skipped": sum(case.outcome == "skipped" for case in run.cases) - untraced,
+    }
+    rest = "".join(f", {count} {what}" for what, count in counts.items() if count)
+    return f"Predicted {len(predicted)} of {plural(len(run.cases), 'case')}{rest}"
