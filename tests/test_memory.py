@@ -176,17 +176,40 @@ def test_a_leak_is_flagged_with_its_rate_and_teeth_are_not(project):
 
 def test_an_option_makes_a_leak_fail(project):
     options = ("--gpus=2", "--gpubench-steps=10", "-k", "leaks", "--gpubench-fail-on-leak")
-    result = project.bench(LEAKS).run(*options, "--gpubench-memory-limit=2GiB")
-    assert (result.code, result.failure("leaks")["kind"], result.failure("leaks")["rank"]) == (
-        1,
-        "Leak",
-        1,
-    )
+    result = project.bench(LEAKS).run(*options, "--gpubench-memory-limit=4GiB")
+    failure = result.failure("leaks")
+    assert (result.code, failure["kind"], failure["rank"]) == (1, "Leak", 1)
     assert result.replica("leaks")["leak"]["steps_left"] < 2048 / 8
 
 
-def test_an_oom_after_growth_blames_the_leak_and_not_the_batch(project):
-    result = project.bench(LEAKS).run("--gpus=2", "--gpubench-steps=500", "-k", "leaks", LIMIT)
-    assert result.case("leaks")["outcome"] == "oom"
-    assert "This is a leak: host memory grew by 8" in result.failure("leaks")["message"]
-    assert "batch" not in result.failure("leaks")["message"]
+CRAMPED = """
+def test_steep(gpubench):
+    kept = [torch.empty(80 << 20, dtype=torch.uint8) for _ in gpubench.steps()]
+
+def test_unrelated(gpubench):
+    kept = [torch.empty(200_000, dtype=torch.uint8) for _ in gpubench.steps()]
+    torch.empty(4 << 30, dtype=torch.uint8)
+"""
+
+
+@pytest.fixture(scope="module")
+def cramped(new_project):
+    options = (
+        "--gpus=2",
+        "--gpubench-steps=10",
+        "--gpubench-replicas=1",
+        "--gpubench-fail-on-leak",
+    )
+    return new_project().bench(LEAKS + CRAMPED).run(*options, LIMIT)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("leaks", "8"), ("steep", "80")])
+def test_an_oom_after_growth_blames_the_leak_and_not_the_batch(cramped, name, rate):
+    assert cramped.case(name)["outcome"] == "oom"
+    assert f"This is a leak: host memory grew by {rate}" in cramped.failure(name)["message"]
+    assert "batch" not in cramped.failure(name)["message"]
+
+
+def test_little_room_makes_no_leak_of_a_tooth_or_of_an_unrelated_oom(cramped):
+    assert cramped.case("teeth[fp32-bs1-1gpu-40]")["outcome"] == "ok"
+    assert "leak" not in cramped.failure("unrelated")["message"]

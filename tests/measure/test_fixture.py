@@ -143,6 +143,11 @@ def test_batches(gpubench, workers):
     seen = list(gpubench.steps(loader))
     assert seen == [step % 5 for step in range(len(seen))]
 
+@pytest.mark.gpubench(batch_size=4)
+def test_short_batch(gpubench):
+    for _ in gpubench.steps(torch.utils.data.DataLoader(range(5), batch_size=4)):
+        time.sleep(0.001)
+
 def test_waits_for_batches(gpubench):
     class Slow:
         def __iter__(self):
@@ -252,6 +257,10 @@ def test_a_job_is_as_slow_as_its_slowest_rank(result):
 )
 def test_a_step_counts_the_items_of_all_ranks(result, way, items):
     assert set(result.replica(f"items[fp32-bs3-2gpu-{way}]")["samples"]["items"]) == {items}
+
+
+def test_a_loaders_short_last_batch_counts_what_it_holds(result):
+    assert result.replica("short_batch")["samples"]["items"][:4] == [4, 1, 4, 1]
 
 
 def test_the_wait_for_a_batch_is_timed(result):

@@ -78,6 +78,58 @@ def test_overwritten(gpubench):
     known[:2].copy_(torch.randn(2, 1000, device=gpubench.device).argmax(1))
     gpubench(lambda: int(known.sum()))
 
+def test_idioms(gpubench):
+    accelerator = torch.accelerator
+    device = accelerator.current_accelerator() if accelerator.is_available() else "cpu"
+    model = layers().to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for step in gpubench.steps():
+        with torch.cuda.device(0), torch.cuda.nvtx.range(torch.cuda.get_device_name()):
+            loss = model(torch.ones(4096, device=device)).sum()
+        loss.backward()
+        if step % 4 == 3:
+            optimizer.step()
+        print(f"{loss:.3f}", start.elapsed_time(end), torch.cuda.memory_allocated())
+
+@pytest.fixture
+def ends_well():
+    yield (done := [])
+    assert done
+
+def test_teardown(gpubench, ends_well):
+    gpubench(int)
+    ends_well.append(True)
+
+@pytest.fixture
+def reads():
+    return torch.randn(1000, device="cuda").cpu().numpy()
+
+def test_fixture(gpubench, reads): pass
+
+def test_asserts(gpubench):
+    assert torch.randn(1000, device="cuda").sum().item() < 0.5
+
+@pytest.mark.gpubench(gpus="all")
+def test_reduced(gpubench):
+    torch.distributed.all_reduce(count := torch.ones(1, dtype=torch.long, device="cuda"))
+    gpubench(torch.empty, int(count) << 30, device="cuda")
+
+def test_wrong_name(gpubench):
+    torch.cuda.synchronise()
+
+def test_wrong_numpy(gpubench):
+    torch.ones(1000, device="cuda").numpy()
+
+def test_wrong_type(gpubench):
+    gpubench(gpubench.prepare(layers()), torch.ones(5, 4096, device="cuda").half())
+
+def test_wrong_id(gpubench):
+    gpubench(gpubench.prepare(nn.Embedding(5, 4096)), torch.arange(6, device="cuda"))
+
+def test_wrong_move(gpubench):
+    gpubench(nn.Linear(1, 1, device="meta").to, "cuda")
+
 def test_wrong_shape(gpubench):
     gpubench(gpubench.prepare(layers()), torch.ones(5, 7, device=gpubench.device))
 """
@@ -136,20 +188,30 @@ def test_what_does_not_fit_fails(result):
     [
         ("branches", "it depends on the values in a tensor"),
         ("overwritten", "it depends on the values in a tensor"),
+        ("reduced", "it depends on the values in a tensor"),
         ("numpy", "it needs a real tensor"),
+        ("fixture", "it needs a real tensor"),
+        ("asserts", "it checks numbers that it read"),
     ],
 )
 def test_what_cannot_be_traced_is_not_predictable(result, name, reason):
     assert result.case(name)["reason"].startswith(f"not predictable: {reason}")
 
 
-def test_a_fault_of_the_benchmark_is_an_error(result):
-    assert result.case("wrong_shape")["outcome"] == "error"
+@pytest.mark.parametrize("fault", ["shape", "name", "numpy", "type", "id", "move"])
+def test_a_fault_of_the_benchmark_is_an_error(result, fault):
+    assert result.case(f"wrong_{fault}")["outcome"] == "error"
+
+
+def test_ordinary_habits_are_traced_up_to_a_late_update(result):
+    assert predicted(result, "idioms", "weights", "optimizer") == [256, 3 * 256]
 
 
 def test_what_was_assumed_is_said(result):
     assert result.case("compiled")["notes"] == ["predicted as if it were not compiled"]
-    assert "was given 1.0" in result.case("by_hand")["notes"][0]
+    assert "made up" in result.case("by_hand")["notes"][0]
+    assert result.case("teardown")["notes"] == ["put nothing on the device"]
+    assert result.case("teardown")["outcome"] == "ok"
 
 
 def test_a_prediction_is_labelled_and_never_scored_stored_or_a_baseline(folder, result):

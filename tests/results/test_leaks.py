@@ -61,7 +61,7 @@ def test_teeth_that_are_read_only_now_and_then_are_no_leak():
 def test_a_steady_job_takes_no_extra_step_and_a_leaking_one_is_not_run_into_the_ground():
     assert watched(lambda _: 900, 12) == (None, 12)
     leak, steps = watched(lambda step: 8 * step, 12, room_mib=400)
-    assert (steps, leak.steps_left) == (26, 24)
+    assert (steps, leak.steps_left, leak.certain) == (26, 24, False)
 
 
 def test_a_long_run_keeps_few_levels_and_still_shows_its_leak():

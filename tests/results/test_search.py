@@ -61,6 +61,11 @@ def test_memory_that_does_not_grow_keeps_the_declared_batch(step_s):
     assert "does not grow" in choice.note
 
 
+def test_a_batch_that_has_outgrown_the_data_ends_the_search():
+    choice, _ = find(8, lambda size: 500 + 4 * min(size, 200))
+    assert (choice.batch_size, choice.note) == (256, "a larger batch took no more memory")
+
+
 def test_the_search_has_a_ceiling_and_a_floor():
     assert find(8, lambda size: 100 + size / 50)[0].batch_size == search.LARGEST
     assert find(256, lambda _: 2 * CAPACITY)[0].batch_size == 1

@@ -18,7 +18,6 @@ from pytest_gpubench.results.record import (
     Device,
     Failure,
     Flops,
-    Leak,
     Measurement,
     Outcome,
     Prediction,
@@ -124,8 +123,8 @@ def _predicted(conclusion: Conclusion, prediction: Prediction, name: str) -> Con
 
 def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
     """The job's record, and the rank that failed first."""
-    leak = job.watch.suspicion() if job.broken else job.watch.confirmed
-    faults = [(r, found) for r in job.ranks if (found := _diagnose(r, circumstances, leak))]
+    leak = job.watch.confirmed
+    faults = [(r, found) for r in job.ranks if (found := _diagnose(job, r, circumstances))]
     if leak and not faults and circumstances.fail_on_leak:
         faults = [(job.ranks[leak.rank], diagnosis.of_leak(leak))]
     rate = None if faults else job.pacer.rate()
@@ -140,6 +139,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         culprit, found = min(
             faults, key=lambda f: (f[1].aftermath, f[0].left_at, f[0].ready, f[0].reports)
         )
+        leak = found.leak
         outcome, failure = found.outcome, _failure(job, culprit, found, circumstances.case.name)
     peaks = [rank.peak_bytes for rank in job.ranks if rank.peak_bytes is not None]
     summary = job.ranks[0].finished
@@ -157,7 +157,7 @@ def _replica(job: Job, circumstances: Circumstances) -> tuple[Replica, Rank]:
         metrics=summary.metrics if summary else {},
         yardstick_s=max(filter(None, yardsticks), default=None),
         compiled_steps=tuple(sorted(job.pacer.compiled_steps))[:_MOST_POINTS],
-        leak=leak if outcome == "oom" else job.watch.confirmed,
+        leak=leak,
         failure=failure,
     )
     if rate:
@@ -201,7 +201,7 @@ def _with_surroundings(replica: Replica, job: Job, traces: Mapping[str, Trace]) 
     )
 
 
-def _diagnose(rank: Rank, circumstances: Circumstances, leak: Leak | None) -> Diagnosis | None:
+def _diagnose(job: Job, rank: Rank, circumstances: Circumstances) -> Diagnosis | None:
     verdict, given = rank.verdict, rank.assignment
     memory = diagnosis.Memory(
         batch_size=given.batch_size,
@@ -209,7 +209,8 @@ def _diagnose(rank: Rank, circumstances: Circumstances, leak: Leak | None) -> Di
         total_mib=given.memory_limit >> 20 if given.memory_limit else given.device.memory_mib,
         kernel_killed=circumstances.kernel_killed,
         limited=bool(given.memory_limit and not given.device.memory_mib),
-        leak=leak,
+        leaks=job.watch.before_failure(given.rank) if job.broken else (),
+        in_loop=bool(verdict and verdict.in_loop),
         command=None if circumstances.case.auto_batch else circumstances.command,
     )
     if verdict and not verdict.bowed_out:

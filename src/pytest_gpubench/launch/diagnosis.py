@@ -53,6 +53,7 @@ class Diagnosis:
     advice: str = ""
     aftermath: bool = False
     """Whether this is what a rank sees when another one has failed."""
+    leak: Leak | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Memory:
     """Whether the kernel killed a process of this control group for memory during the case."""
     limited: bool = False
     """Whether `total_mib` is a limit on a CPU's memory."""
-    leak: Leak | None = None
+    leaks: Sequence[Leak] = ()
+    in_loop: bool = False
+    """Whether it failed in the timed loop, where earlier steps had asked for the same."""
     command: str | None = None
     """One that finds the largest batch; None if that is what ran."""
 
@@ -152,22 +155,33 @@ def _out_of_memory(cause: Raised, memory: Memory) -> Diagnosis:
         detail = f"asked for {asked} of host memory while holding {held} on the device"
     else:
         detail = f"asked for {asked} while holding {held} of {format_bytes(memory.total_mib << 20)}"
-    return Diagnosis("oom", cause.classes[0], "ran out of memory", detail, _use_less(memory))
+    asked_mib = (_size(_ASKED, cause.message) or 0) / 2**20
+    return _oom(cause.classes[0], detail, memory, bool(on_host or memory.limited), asked_mib)
 
 
 def _killed_for_memory(victim: str, memory: Memory) -> Diagnosis:
     detail = f"the kernel's OOM killer ended {victim}, for want of host memory"
-    return Diagnosis("oom", "OOM killer", "ran out of memory", detail, _use_less(memory))
+    return _oom("OOM killer", detail, memory, on_host=True, asked_mib=0)
+
+
+def _oom(kind: str, detail: str, memory: Memory, on_host: bool, asked_mib: float) -> Diagnosis:
+    """A leak is blamed only if it was in the memory that ran out, and large enough to matter."""
+    least_mib = asked_mib / 20 if memory.in_loop else asked_mib
+    blamed = (
+        f for f in memory.leaks if (f.memory == "host") == on_host and f.grown_mib >= least_mib
+    )
+    if leak := next(blamed, None):
+        grew = f"{leak.memory} memory grew by {leak.mib_per_step:.3g} MiB a step"
+        advice = f"This is a leak: {grew}. {_FIND_THE_LEAK}"
+        return Diagnosis("oom", kind, "ran out of memory", detail, advice, leak=leak)
+    return Diagnosis("oom", kind, "ran out of memory", detail, _use_less(memory))
 
 
 def of_leak(leak: Leak) -> Diagnosis:
-    return Diagnosis("error", "Leak", "has a leak", leak_text(leak), _FIND_THE_LEAK)
+    return Diagnosis("error", "Leak", "has a leak", leak_text(leak), _FIND_THE_LEAK, leak=leak)
 
 
 def _use_less(memory: Memory) -> str:
-    if leak := memory.leak:
-        grew = f"{leak.memory} memory grew by {leak.mib_per_step:.3g} MiB a step"
-        return f"This is a leak: {grew}. {_FIND_THE_LEAK}"
     if memory.batch_size == 1:
         return "Even a batch of 1 does not fit: try a narrower precision, FSDP or checkpointing."
     halve = f"Try --gpubench-batch-size {memory.batch_size // 2}, or a narrower precision."

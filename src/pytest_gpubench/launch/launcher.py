@@ -89,8 +89,11 @@ class Launcher:
         groups = [devices[at : at + size] for at in range(0, len(devices), size)]
         only = _PROBE_STEPS if self._target.probe else int(options.smoke or options.dry_run)
         watch_s = min(max(limits.max_s, _LEAST_WATCH_S), self._timeout_s / 4)
+        # A leak is to fail anyway. But the whole host's memory is not this run's to fill.
+        limited = ["host"] * bool(options.memory_limit and not self._plan.has_cards)
+        may_fill = ["device", *limited] * options.fail_on_leak
         for replica, (group, port) in enumerate(zip(groups, _free_ports(len(groups)), strict=True)):
-            job = Job([], Pacer(len(group), limits, options.steps, only), Watch(watch_s))
+            job = Job([], Pacer(len(group), limits, options.steps, only), Watch(watch_s, may_fill))
             for rank, device in enumerate(group):
                 assignment = self._assignment(replica, rank, device)
                 variables = {**origin.variables, **_variables(assignment, port)}

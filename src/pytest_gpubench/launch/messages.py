@@ -166,6 +166,7 @@ class Verdict(Struct, tag=True, kw_only=True):
     """The failure as pytest shows it."""
     option: str | None = None
     """The one in whose extra steps it happened."""
+    in_loop: bool = False
     snapshot: str | None = None
     """What became of the allocator's snapshot."""
     held_bytes: int | None = None

@@ -87,6 +87,8 @@ class RankSession:
         self._stacks, self._pid = stacks, os.getpid()
         self._tf32 = Tf32Guard(assignment.precision, assignment.tf32)
         self._loop = _loop_class(assignment)(runtime, channel, assignment, self._tf32)
+        self._cut_short = False
+        """Then a fixture's teardown may miss what the rest of the test would have done."""
         self._learnt = Finished()
         """What a probe or a dry run has found."""
         self._usage = Usage()
@@ -117,7 +119,7 @@ class RankSession:
                 *self._tf32.notes,
                 *self._usage.notes(self._assignment.precision),
                 *self._extras.notes,
-                *self._learnt.notes,
+                *self._loop.notes,
             ],
             properties=self._properties,
             warnings=self._warnings,
@@ -182,7 +184,7 @@ class RankSession:
         known = len(item.user_properties)
         for report in internals.run_unreported(item):
             # A conftest's hook may have the last word on a report.
-            if report.failed and not self._has_failed:
+            if report.failed and not (self._has_failed or self._cut_short):
                 self._send(_failed_with(report.longreprtext))
         self._usage.named_precision |= "precision" in getattr(item, "fixturenames", ())
         self._properties = [
@@ -203,6 +205,14 @@ class RankSession:
         self._tf32.apply()
         self._loop.start()
 
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_excused(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except Exception as error:
+            self._loop.excuse(error)
+            raise
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         self._extras.check()
@@ -211,6 +221,7 @@ class RankSession:
             yield
         except Enough:
             self._loop.conclude(self._learnt)
+            self._cut_short = True
             return
         except Exception as error:
             self._loop.excuse(error)
@@ -231,7 +242,7 @@ class RankSession:
         held_bytes = self._runtime.held_bytes() if call.excinfo else None
         report = yield
         # A report during the call is a subtest's, whose skip is not the case's.
-        if report.passed or (report.skipped and self._in_call):
+        if report.passed or self._cut_short or (report.skipped and self._in_call):
             return report
         self._loop.salvage()
         reason = getattr(report, "wasxfail", None)
@@ -250,7 +261,7 @@ class RankSession:
         verdict.held_bytes, verdict.peak_bytes = held_bytes, self._runtime.peak_bytes()
         if any(map(is_out_of_memory, verdict.raised)):
             verdict.snapshot = self._loop.memory.save_snapshot()
-        verdict.option = self._extras.option
+        verdict.option, verdict.in_loop = self._extras.option, self._loop.is_running
         self._send(verdict)
         return report
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+from msgspec.structs import replace
 
 from pytest_gpubench.launch.messages import Level
-from pytest_gpubench.results.leaks import growth
+from pytest_gpubench.results.leaks import growth, steep_growth
 from pytest_gpubench.results.record import Leak
 
 _MIB = 1 << 20
@@ -14,11 +17,16 @@ _MIB = 1 << 20
 _LEAST_BYTES = {"device": _MIB, "host": 24 * _MIB}
 _ENOUGH_STEPS = 256
 _MOST_LEVELS = 2048
+_Finder = Callable[[Sequence[int], Sequence[int], int], float | None]
 
 
 class Watch:
-    def __init__(self, longest_s: float) -> None:
-        """`longest_s` is the most that it adds to the job."""
+    def __init__(self, longest_s: float, may_fill: Collection[str] = ()) -> None:
+        """`longest_s` is the most that it adds to the job.
+
+        It lets the memories in `may_fill` run out, if that is what it takes to be certain.
+        """
+        self._may_fill = may_fill
         self.confirmed: Leak | None = None
         self._longest_s = longest_s
         self._levels: defaultdict[int, list[Level]] = defaultdict(list)
@@ -41,13 +49,12 @@ class Watch:
             return False
         step = self._levels[leak.rank][-1].step
         started, first_step = self._since = self._since or (time.monotonic(), step)
-        self._settled = (
-            step >= max(_ENOUGH_STEPS, 2 * first_step)
-            or time.monotonic() - started > self._longest_s
-            # Going on would turn a case that has passed into one that ran out of memory.
-            or (leak.steps_left is not None and leak.steps_left < step)
-        )
-        self.confirmed = leak if self._settled else None
+        long_enough = step >= max(_ENOUGH_STEPS, 2 * first_step)
+        certain = long_enough or time.monotonic() - started > self._longest_s
+        # Going on would turn a case that has passed into one that ran out of memory.
+        cramped = leak.steps_left is not None and leak.steps_left < step
+        self._settled = certain or (cramped and leak.memory not in self._may_fill)
+        self.confirmed = replace(leak, certain=certain) if self._settled else None
         return not self._settled
 
     def suspicion(self) -> Leak | None:
@@ -55,14 +62,23 @@ class Watch:
         found = (self._leak(rank, memory) for rank in self._levels for memory in _LEAST_BYTES)
         return min(filter(None, found), key=_urgency, default=None)
 
-    def _leak(self, rank: int, memory: str) -> Leak | None:
+    def before_failure(self, rank: int) -> list[Leak]:
+        found = (self._leak(rank, m) or self._leak(rank, m, steep_growth) for m in _LEAST_BYTES)
+        return list(filter(None, found))
+
+    def _leak(self, rank: int, memory: str, find: _Finder = growth) -> Leak | None:
         levels = [level for level in self._levels[rank] if getattr(level, memory) is not None]
         held = [getattr(level, memory) for level in levels]
-        if (rate := growth([level.step for level in levels], held, _LEAST_BYTES[memory])) is None:
+        if (rate := find([level.step for level in levels], held, _LEAST_BYTES[memory])) is None:
             return None
         room = getattr(levels[-1], f"{memory}_room")
-        steps_left = None if room is None else max(int(room / rate), 0)
-        return Leak(memory=memory, rank=rank, mib_per_step=rate / _MIB, steps_left=steps_left)
+        return Leak(
+            memory=memory,
+            rank=rank,
+            mib_per_step=rate / _MIB,
+            steps_left=None if room is None else max(int(room / rate), 0),
+            grown_mib=rate * levels[-1].step / _MIB,
+        )
 
 
 def _urgency(leak: Leak) -> float:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, ParamSpec, SupportsFloat, TypeVar, overload
@@ -16,7 +17,7 @@ from torch import nn
 from pytest_gpubench.launch.messages import Assignment
 from pytest_gpubench.measure import checkpointing
 from pytest_gpubench.measure import model as models
-from pytest_gpubench.measure.batches import COLD_STEPS, feed, prefetched
+from pytest_gpubench.measure.batches import COLD_STEPS, feed, prefetched, sizes
 from pytest_gpubench.measure.extras import Extras
 from pytest_gpubench.measure.loop import Loop
 from pytest_gpubench.measure.materialise import Init
@@ -44,13 +45,16 @@ class GpuBench:
         self._assignment, self._device, self._loop = assignment, device, loop
         self._usage, self._extras = usage, extras
         self._precision = PRECISIONS[assignment.precision]
-        # A probe has no steps to spare for finding the scale, and needs the optimizer's state.
-        scale = 1.0 if assignment.purpose == "probe" else 2.0**16
-        self._scaler = torch.GradScaler(device.type, scale) if self._precision.scales_loss else None
         self._one: torch.Tensor | None = None
         self._micro_batches = 1
         self._mixing_tensors: Callable[[], AbstractContextManager[object]] = nullcontext
         self._reducing: list[nn.Module] = []
+
+    @cached_property
+    def _scaler(self) -> torch.GradScaler | None:
+        # A probe has no steps to spare for finding the scale, and needs the optimizer's state.
+        scale = 1.0 if self._assignment.purpose == "probe" else 2.0**16
+        return torch.GradScaler(self.device.type, scale) if self._precision.scales_loss else None
 
     def __repr__(self) -> str:
         return f"<gpubench on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -262,16 +266,21 @@ class GpuBench:
         yield from self._extras.run(count(self._loop.step).__next__)
 
     def _feed(self, batches: Iterable[_T]) -> Iterator[_T]:
-        source = feed(batches)
+        source, items = feed(batches), sizes(batches, self.batch_size)
+
+        def fetch() -> _T:
+            self._loop.batch_items = next(items)
+            return next(source)
+
         stock = prefetched(batches)
         for _ in self._loop.run(min_steps=stock, cold_steps=COLD_STEPS if stock else 1):
             start = time.perf_counter()
-            batch = next(source)
+            batch = fetch()
             if (waited_s := time.perf_counter() - start) > _NOTICEABLE_WAIT_S:
                 self._loop.note_wait(waited_s)
             yield batch
         if self._extras.wanted:
-            yield from self._extras.run(source.__next__)
+            yield from self._extras.run(fetch)
         source.close()
 
     def _step_scaled(

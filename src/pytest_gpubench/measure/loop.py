@@ -23,10 +23,12 @@ from pytest_gpubench.launch.messages import Assignment, Finished, Measured, Orde
 from pytest_gpubench.measure.memory import Memory
 from pytest_gpubench.measure.tf32 import Tf32Guard
 from pytest_gpubench.measure.torch_internals import graphs_compiled
+from pytest_gpubench.measure.updates import Updates
 from pytest_gpubench.measure.yardstick import yardstick_s
 
 # By then the fp16 scaler has gone from 2**16 to 2**-16, and no scale will help.
 _MOST_SKIPS = 32
+_MOST_STEPS_FOR_UPDATES = 32
 
 Kind = Literal["count", "loss", "scale", "wait"]
 
@@ -69,6 +71,9 @@ class Loop:
         """Those of the current step, if it accumulates."""
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
+        self.batch_items = assignment.batch_size
+        """What the current step counts, for each micro-batch, if the benchmark does not."""
+        self.notes: list[str] = []
         self.counts_items = True
         """Not where another rank counts the same ones."""
         self.measured: Measured | None = None
@@ -79,8 +84,8 @@ class Loop:
         self.device = runtime.device
         self.yardstick_s: float | None = None
         self._assignment = assignment
-        self._runtime, self._channel, self._batch_size = runtime, channel, assignment.batch_size
-        self._tf32 = tf32
+        self._runtime, self._channel = runtime, channel
+        self._tf32, self._updates = tf32, Updates()
         self._state: Literal["new", "running", "complete"] = "new"
         self._items = 0
         self._counted = self._counted_inside = self._counted_outside = False
@@ -96,11 +101,13 @@ class Loop:
     def start(self) -> None:
         """Before the test's fixtures are set up."""
         self.memory.confine()
+        if self._assignment.purpose == "probe":
+            self._updates.watch()
 
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         if self._state != "new":
             raise RuntimeError("a case has one timed loop; put the second in a test of its own")
-        runtime, batch_size = self._runtime, self._batch_size
+        runtime = self._runtime
         mark, wait = runtime.mark, runtime.wait
         self._cold_steps = cold_steps
         self._tf32.restore()
@@ -123,7 +130,7 @@ class Loop:
                 if self._counted:
                     self._counted = False
                 else:
-                    self._items += batch_size * (self.micro_batches or 1)
+                    self._items += self.batch_items * (self.micro_batches or 1)
                 self.micro_batches = 0
                 if done == until and block.tensors:
                     block.fetched = torch.stack(block.tensors).to("cpu", non_blocking=True)
@@ -145,10 +152,20 @@ class Loop:
         self._state, self.measured, self.step = "complete", order.measured, done
         self._report()
         if self._assignment.purpose == "probe":
-            raise Enough
+            self._state = "running"
+            yield from self._until_updated(done)
         if runtime.device.type == "cpu":
             self.yardstick_s = yardstick_s() or None
         self._tf32.check()
+
+    def _until_updated(self, done: int) -> Iterator[int]:
+        """Memory is at its fullest only after an update, which may not come in every step."""
+        while self._updates.are_due() and done < _MOST_STEPS_FOR_UPDATES:
+            yield done
+            done += 1
+        if self._updates.are_due():
+            self.notes.append(f"an optimizer had not stepped twice after {done} steps")
+        raise Enough
 
     @property
     def is_running(self) -> bool:
@@ -166,7 +183,7 @@ class Loop:
         """Wait for an unmeasured step, check its loss, and give its items."""
         self._runtime.wait(self._runtime.mark())
         block, self._block = self._block, _Block()
-        items = [self._items if self._counted else self._batch_size * (self.micro_batches or 1.0)]
+        items = [self._items if self._counted else self.batch_items * (self.micro_batches or 1.0)]
         self._items, self._counted, self.micro_batches = 0, False, 0
         block.fetched = torch.stack(block.tensors).cpu() if block.tensors else None
         self._read_notes(block, items, Progress(), judge=True)

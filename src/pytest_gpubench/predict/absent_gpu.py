@@ -6,10 +6,7 @@ The process ends with its case, so nothing here is undone.
 from __future__ import annotations
 
 import ctypes
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import count
+from contextlib import nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -22,9 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _foreach_utils
 
-from pytest_gpubench.predict import kernels
+from pytest_gpubench.predict import card, kernels
 from pytest_gpubench.predict.storages import Storages
-from pytest_gpubench.predict.timeline import Timeline
 
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 _XLA, _META = 9, 14
@@ -32,12 +28,12 @@ _XLA, _META = 9, 14
 _LIBRARIES: list[torch.library.Library] = []
 
 
-def install(timeline: Timeline, storages: Storages) -> None:
+def install(storages: Storages) -> None:
     _guard_nothing()
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
-    warnings.filterwarnings("ignore", ".*pin_memory.*no accelerator")
-    _answer_for_the_card(timeline)
+    _make_fakes_look_real()
+    _decide_without_values()
     _let_tensors_move(storages)
     _choose_cudas_kernels()
     _stand_in_for_ddp(storages)
@@ -51,72 +47,38 @@ def _guard_nothing() -> None:
     guards[_XLA] = guards[_META]
 
 
-def _nothing(*_: object, **__: object) -> None:
-    pass
+def is_stand_in(found: object) -> bool:
+    return isinstance(found, card.StandIn | DistributedDataParallel)
 
 
-def _answer_for_the_card(timeline: Timeline) -> None:
-    numbers = count()
-
-    class Event:
-        __init__ = record = wait = synchronize = _nothing
-
-    class Stream:
-        wait_stream = wait_event = synchronize = _nothing
-
-        def __init__(self, *_: object, **__: object) -> None:
-            self.number = next(numbers)
-            streams[self.number] = self
-
-        def record_event(self, event: object = None) -> Any:
-            return Event()
-
-    @contextmanager
-    def on(stream: Stream | None) -> Iterator[None]:
-        before = timeline.stream
-        timeline.stream = stream.number if stream else before
-        try:
-            yield
-        finally:
-            timeline.stream = before
-
-    def gives(value: object) -> Any:
-        return lambda *_, **__: value
-
-    streams: dict[int, Stream] = {}
-    idle = ("_lazy_init", "init", "set_device", "synchronize", "reset_peak_memory_stats")
-    seeding = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state")
-    vars(torch.cuda).update(
-        dict.fromkeys((*idle, *seeding), _nothing),
-        Event=Event,
-        Stream=Stream,
-        stream=on,
-        default_stream=gives(Stream()),
-        current_stream=lambda *_, **__: streams[timeline.stream],
-        empty_cache=timeline.empty_cache,
-        is_available=gives(True),
-        is_initialized=gives(True),
-        is_bf16_supported=gives(True),
-        is_current_stream_capturing=gives(False),
-        current_device=gives(0),
-        device_count=gives(1),
-        get_device_capability=gives((8, 0)),
-        get_rng_state=gives(torch.get_rng_state()),
-        default_generators=(torch.Generator(),),
-    )
+def _make_fakes_look_real() -> None:
+    type.__setattr__(FakeTensorMode, "avoid_device_init", True)
+    vars(fake_tensor)["init_gpu_context"] = card.nothing
     # Python code is to see the device that the tracer hides from C++.
     type.__setattr__(FakeTensor, "is_cuda", property(lambda t: t.fake_device.type == "cuda"))
     for name in ("device", "is_cuda"):
         setattr(DTensor, name, property(attrgetter(f"_local_tensor.{name}")))
-    vars(torch.accelerator).update(
-        is_available=gives(False), current_stream=torch.cuda.current_stream, synchronize=_nothing
-    )
-    type.__setattr__(FakeTensorMode, "avoid_device_init", True)
-    vars(fake_tensor)["init_gpu_context"] = _nothing
-    vars(torch.cuda.amp.common)["amp_definitely_not_available"] = gives(False)
-    # These two decide by the values of tensors: whether to draw again, and whether to update.
+
+    def numpy(tensor: FakeTensor, *, force: bool = False) -> Any:
+        if tensor.is_cuda and not force:
+            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu()")
+        return torch.Tensor.numpy(tensor, force=force)
+
+    def text(tensor: FakeTensor, spec: str) -> str:
+        return format(tensor.item() if tensor.ndim == 0 else repr(tensor), spec)
+
+    type.__setattr__(FakeTensor, "numpy", numpy)
+    type.__setattr__(FakeTensor, "__format__", text)
+    type.__setattr__(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
+
+
+def _decide_without_values() -> None:
+    """Whether to draw again, and whether the fp16 scaler updates."""
+
+    def update(scaler: object, optimizer: Any, state: object, *args: Any, **kwargs: Any) -> Any:
+        return optimizer.step(*args, **kwargs)
+
     vars(nn.init)["_no_grad_trunc_normal_"] = lambda tensor, *_, **__: tensor.detach().normal_()
-    update = lambda _, optimizer, __, *args, **kwargs: optimizer.step(*args, **kwargs)  # noqa: E731
     type.__setattr__(torch.GradScaler, "_maybe_opt_step", update)
 
 
@@ -175,6 +137,7 @@ def _stand_in_for_ddp(storages: Storages) -> None:
         "__init__": start,
         "forward": lambda self, *args, **kwargs: self.module(*args, **kwargs),
         "no_sync": lambda _: nullcontext(),
+        "register_comm_hook": card.nothing,
         "train": nn.Module.train,
     }
     for name, member in members.items():

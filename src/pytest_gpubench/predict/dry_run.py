@@ -13,9 +13,9 @@ import torch
 from torch._subclasses import fake_tensor
 
 from pytest_gpubench.launch.messages import Finished
-from pytest_gpubench.measure.loop import Enough, Loop
+from pytest_gpubench.measure.loop import Loop
 from pytest_gpubench.memory import NOT_PREDICTABLE, context_bytes
-from pytest_gpubench.predict import absent_gpu
+from pytest_gpubench.predict import absent_gpu, card
 from pytest_gpubench.predict.storages import Storages
 from pytest_gpubench.predict.timeline import Timeline
 from pytest_gpubench.predict.tracer import Tracer
@@ -25,22 +25,26 @@ _STEPS = 2
 _BY_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 _NEEDS_REALITY = re.compile(
-    r"tensor subclasses|data pointer|data is not allocated|[Mm]eta (tensor|kernel)|'Meta' backend"
-    r"|NVIDIA driver|No CUDA GPUs|not compiled with CUDA|CUDA error|[Ii]nvalid device|fake impl"
-    r"|valid device index|to numpy|torch\.cuda|Stream|'Event'|active drivers|pickle.*(Fake|weakref)"
-    r"|\bxla\b"
+    r"not supported for tensor subclasses|data pointer|data is not allocated|'Meta' backend"
+    r"|NVIDIA driver|No CUDA GPUs|not compiled with CUDA|CUDA error|valid device index|fake impl"
+    r"|active drivers|HigherOrderOperator|pickle.*(Fake|[Ww]eak)|Weak\w+Dictionary|\bxla\b"
+    r"|\b(ROCm|HIP) error|cuda-python|CUDA (driver|generator)"
 )
 
 
 class DryLoop(Loop):
     """It reads no value, and ends the test with its last step."""
 
+    _started = False
+
     def start(self) -> None:
         """From now on the process makes fake tensors."""
-        self._timeline, self._compiles = Timeline(), False
+        self._timeline, self._compiles, self._started = Timeline(), False, True
         self._storages = Storages(self._timeline)
         self._tracer = Tracer(self._timeline, self._storages)
-        absent_gpu.install(self._timeline, self._storages)
+        absent_gpu.install(self._storages)
+        card.answer(self._timeline, self._tracer.invent, self._assignment.memory_limit or 80 << 30)
+        self._updates.watch()
         self._storages.watch()
         torch.compiler.set_stance("force_eager")
         vars(torch)["compile"] = self._not_compiled
@@ -55,11 +59,11 @@ class DryLoop(Loop):
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         self._tf32.restore()
         self._state = "running"
-        for step in range(_STEPS):
-            self.step = step
-            yield step
+        try:
+            yield from range(_STEPS)
+            yield from self._until_updated(_STEPS)
+        finally:
             self._storages.name_roles()
-        raise Enough
 
     def count(self, items: Any) -> None:
         pass
@@ -72,13 +76,22 @@ class DryLoop(Loop):
     def conclude(self, learnt: Finished) -> None:
         context = context_bytes(self._assignment.world_size)
         learnt.prediction = self._timeline.prediction(context, self._assignment.memory_limit)
-        if self._tracer.invented_values:
-            learnt.notes.append("read numbers from the device, and was given 1.0 for each")
-        if self._compiles:
-            learnt.notes.append("predicted as if it were not compiled")
+        caveats = {
+            "read numbers from the device, which were made up": self._tracer.invented_values,
+            "predicted as if it were not compiled": self._compiles,
+            "put nothing on the device": not learnt.prediction.peak_memory_mib,
+        }
+        self.notes += filter(caveats.get, caveats)
 
     def excuse(self, error: Exception) -> None:
-        if reason := _obstacle(error):
+        if not self._started:
+            return
+        made_up = self._tracer.invented_values and isinstance(error, AssertionError)
+        if (
+            reason := "it checks numbers that it read from the device"
+            if made_up
+            else _obstacle(error)
+        ):
             pytest.skip(f"{NOT_PREDICTABLE}: {reason}")
 
 
@@ -97,7 +110,10 @@ def _obstacle(error: BaseException) -> str | None:
             return f"it depends on the values in a tensor ({cause.func})"
         if isinstance(cause, _NO_KERNEL):
             return f"torch cannot trace {getattr(cause, 'func', cause)}"
-        if not isinstance(cause, SyntaxError) and _NEEDS_REALITY.search(str(cause)):
+        # The text of a failed assertion quotes the benchmark's own code.
+        quoting = isinstance(cause, NameError) or str(cause).startswith("assert ")
+        missing = isinstance(cause, AttributeError) and absent_gpu.is_stand_in(cause.obj)
+        if missing or (not quoting and _NEEDS_REALITY.search(str(cause))):
             said = str(cause).strip().partition("\n")[0][:200]
             return f"it needs a real tensor or a real GPU ({type(cause).__name__}: {said})"
         cause = cause.__cause__

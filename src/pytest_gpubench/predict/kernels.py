@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 
 from pytest_gpubench.predict.timeline import Owner, Timeline
+from pytest_gpubench.predict.twins import twin_of
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -16,13 +18,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FLASH_WIDEST_HEAD = 256
 # torch gives cuBLAS this much for each thread that multiplies: the forward pass, and the backward.
 _CUBLAS_BYTES = 2 * (4096 * 2 + 16 * 8) << 10
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
-
-PINNING: dict[Any, Callable[[torch.Tensor], Any]] = {
-    aten._pin_memory.default: aten.alias.default,
-    aten.is_pinned.default: lambda _: False,
-}
 
 
 def attention(
@@ -40,7 +37,9 @@ def attention(
     inputs, widths = (query, key, value), {query.shape[-1], value.shape[-1]}
     fused = all(tensor.ndim == 4 and tensor.stride(-1) == 1 for tensor in inputs)
     flash = fused and attn_mask is None and query.dtype in _HALVES and len(widths) == 1
-    if flash and max(widths) <= _FLASH_WIDEST_HEAD and torch.backends.cuda.flash_sdp_enabled():
+    # cuDNN's kernel keeps what flash attention keeps.
+    allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+    if flash and max(widths) <= _FLASH_WIDEST_HEAD and allowed:
         flashed = aten._scaled_dot_product_flash_attention
         return flashed(*inputs, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -80,6 +79,22 @@ def decompose(func: Any, args: Any, kwargs: Any) -> Any:
     return func._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def check(func: Any, args: Any) -> None:
+    """Raise what a real kernel would, and a fake one does not."""
+    if func is aten._to_copy.default and type(args[0]) is not FakeTensor and args[0].is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if func.overloadpacket in _PRODUCTS:
+        first, second = [arg.dtype for arg in args if isinstance(arg, torch.Tensor)][-2:]
+        if first != second:
+            raise RuntimeError(
+                f"mat1 and mat2 must have the same dtype, but got {first} and {second}"
+            )
+    if func is aten.embedding.default and (ids := twin_of(args[1])) is not None and ids.numel():
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < 0 or highest >= len(args[0]):
+            raise IndexError(f"ids from {lowest} to {highest}, for an embedding of {len(args[0])}")
+
+
 class Workspaces:
     """Memory that kernels take from torch's allocator beside their outputs."""
 
@@ -87,7 +102,7 @@ class Workspaces:
         self._timeline, self._has_multiplied = timeline, False
 
     def after(self, func: Any, args: Any, result: Any) -> None:
-        if func in _PRODUCTS and not self._has_multiplied and result.is_cuda:
+        if func.overloadpacket in _PRODUCTS and not self._has_multiplied and result.is_cuda:
             self._has_multiplied = True
             self._timeline.resize(Owner(on_device=True), _CUBLAS_BYTES)
         elif func is aten.convolution.default:

@@ -53,8 +53,6 @@ class Tracer(TorchDispatchMode):
         # DTensor works out shapes under a fake mode of its own.
         if self.is_off or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
-        if func in kernels.PINNING:
-            return kernels.PINNING[func](args[0])
         tensors = list(_tensors((args, tuple(kwargs.values()))))
         if _is_real(tensors, args, kwargs):
             kwargs.pop("pin_memory", None)
@@ -62,6 +60,7 @@ class Tracer(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and kernels.is_composite(func):
             with self:
                 return kernels.decompose(func, args, kwargs)
+        kernels.check(func, args)
         result = self._on_fakes(func, tensors, args, kwargs)
         for tensor in _tensors((result,)):
             if isinstance(tensor, FakeTensor):
@@ -81,8 +80,11 @@ class Tracer(TorchDispatchMode):
             # A loss that is read is logged. A count or a condition would decide what runs.
             if func is not _ITEM or not args[0].is_floating_point():
                 raise
-            self.invented_values = True
-            return 1.0
+            return self.invent()
+
+    def invent(self, *_: object, **__: object) -> float:
+        self.invented_values = True
+        return 1.0
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

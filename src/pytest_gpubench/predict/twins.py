@@ -6,7 +6,7 @@ Such a tensor has a real twin on the host for as long as everything that it came
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +25,11 @@ def run(
     fake: Callable[..., Any], func: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any
 ) -> Any:
     """`fake` runs an operation on fake tensors."""
-    if not all(_twin(tensor) is not None for tensor in tensors):
+    if "c10d" in func.namespace:
+        # What the other ranks would send is not known.
+        _forget(tensors if func.namespace == "c10d" or func._schema.is_mutable else ())
+        return fake(func, *args, **kwargs)
+    if not all(twin_of(tensor) is not None for tensor in tensors):
         if func is aten.index.Tensor:
             args = args[0], [place for index in args[1] for place in _places(index)]
         _forget_written(func, args, kwargs)
@@ -52,9 +56,9 @@ def run(
     return result
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor | None:
+def twin_of(tensor: torch.Tensor) -> torch.Tensor | None:
     if type(tensor) is not FakeTensor:
-        return None if tensor.is_meta and tensor.numel() > _MOST_FLOATS else tensor
+        return None if tensor.is_meta else tensor
     twin: torch.Tensor | None = vars(tensor).get("twin")
     return None if twin is None or twin.untyped_storage() in _stale else twin
 
@@ -67,7 +71,7 @@ def _on_twins(func: Any, args: Any, kwargs: Any) -> Any:
     def real(value: Any) -> Any:
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        return _twin(value) if isinstance(value, torch.Tensor) else value
+        return twin_of(value) if isinstance(value, torch.Tensor) else value
 
     return func(*tree_map(real, args), **tree_map(real, kwargs))
 
@@ -83,13 +87,17 @@ def _forget_written(func: Any, args: Any, kwargs: Any) -> None:
     if func._schema.is_mutable:
         for at, formal in enumerate(func._schema.arguments):
             if formal.alias_info and formal.alias_info.is_write:
-                for tensor in tree_leaves(args[at] if at < len(args) else kwargs.get(formal.name)):
-                    if isinstance(tensor, FakeTensor) and (twin := _twin(tensor)) is not None:
-                        _stale.add(twin.untyped_storage())
+                _forget(tree_leaves(args[at] if at < len(args) else kwargs.get(formal.name)))
+
+
+def _forget(tensors: Iterable[object]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, FakeTensor) and (twin := twin_of(tensor)) is not None:
+            _stale.add(twin.untyped_storage())
 
 
 def _places(index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     """A known mask as the positions that it picks, which gives the result a known shape."""
-    if index is not None and index.dtype == torch.bool and (twin := _twin(index)) is not None:
+    if index is not None and index.dtype == torch.bool and (twin := twin_of(index)) is not None:
         return twin.nonzero().unbind(1)
     return (index,)

@@ -115,6 +115,7 @@ def _breakdown(run: Run, width: int) -> Iterator[Line]:
 def _predictions(run: Run, names: tables.Names, width: int) -> Iterator[Line]:
     yield from _table(predictions.table(run, names), {0}, width)
     yield from _remarks(run, names, width)
+    yield Line("A prediction covers the set-up and the timed loop, and no code after that.")
     passed = run.exit_code == 0
     verdict = f"{predictions.tally(run)} ({'PASS' if passed else 'FAIL'})"
     yield Line(verdict, ("bold", "green" if passed else "red"))

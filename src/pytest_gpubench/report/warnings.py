@@ -52,7 +52,9 @@ def _starved(case: CaseResult) -> Iterator[tuple[str, str]]:
 
 def _leaks(case: CaseResult) -> Iterator[tuple[str, str]]:
     if leaks := [replica.leak for replica in case.replicas if replica.leak and not replica.failure]:
-        yield f"A leak: {leak_text(max(leaks, key=lambda leak: leak.mib_per_step))}", ""
+        worst = max(leaks, key=lambda leak: leak.mib_per_step)
+        head = "A leak" if worst.certain else "Too little memory was left to rule out a leak"
+        yield f"{head}: {leak_text(worst)}", ""
 
 
 def _slower(case: CaseResult, devices: Mapping[str, Device]) -> Iterator[tuple[str, str]]:

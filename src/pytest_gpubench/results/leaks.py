@@ -35,3 +35,13 @@ def growth(steps: Sequence[int], levels: Sequence[int], least_bytes: int) -> flo
     if levels[lows[-1]] <= median(levels[edges[0] : edges[1]]):
         return None
     return total / (steps[lows[-1]] - steps[lows[0]])
+
+
+def steep_growth(steps: Sequence[int], levels: Sequence[int], least_bytes: int) -> float | None:
+    """For a rank that ran out of memory too soon for `growth`: every step added about as much."""
+    if not 3 <= len(steps) < _SETTLING_STEPS + _WINDOWS:
+        return None
+    rises = [after - before for before, after in pairwise(levels)]
+    if sum(rises) < least_bytes or min(rises) < _STEADY * max(rises):
+        return None
+    return sum(rises) / (steps[-1] - steps[0])

@@ -186,6 +186,9 @@ class Leak(Struct, frozen=True, kw_only=True):
     mib_per_step: float
     steps_left: int | None
     """Until that memory is full."""
+    grown_mib: float
+    certain: bool = True
+    """Not if too little memory was left to rule out a long saw tooth."""
 
 
 class Attempt(Struct, frozen=True, kw_only=True):

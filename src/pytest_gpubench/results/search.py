@@ -41,6 +41,8 @@ def choose(declared: int, attempts: Sequence[Attempt], capacity_mib: float | Non
     if too_large == math.inf and len(fitting) > 1 and _slope(fitting[0], best) is None:
         if best.batch_size >= LARGEST or (best.step_s or 0) > _SLOW_STEP_S:
             return Choice(declared, True, "kept its declared batch, since its memory does not grow")
+    elif len(fitting) > 2 and _has_levelled_off(*fitting[-3:]):
+        return Choice(fitting[-2].batch_size, True, "a larger batch took no more memory")
     elif best.batch_size >= LARGEST:
         return Choice(best.batch_size, True, f"the search for its batch stopped at {LARGEST}")
     aim, on_line = _aim(fitting, capacity_mib)
@@ -74,6 +76,12 @@ def _aim(fitting: Sequence[Attempt], capacity_mib: float | None) -> tuple[float,
         else:
             leap *= 3
     return best.batch_size * min(leap, _LONGEST_LEAP), bool(slope)
+
+
+def _has_levelled_off(low: Attempt, middle: Attempt, high: Attempt) -> bool:
+    """As when the batch has outgrown the data set."""
+    grew, far = _slope(low, middle) is not None, high.batch_size >= 2 * middle.batch_size
+    return grew and far and _slope(middle, high) is None
 
 
 def _slope(low: Attempt, high: Attempt) -> float | None:
