@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,17 @@ class Shape:
     @property
     def head_width(self) -> int:
         return self.width // self.heads
+
+    def for_transformers(self) -> dict[str, Any]:
+        """Its sizes, as arguments of LlamaConfig."""
+        return {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "intermediate_size": self.hidden,
+            "vocab_size": self.vocabulary,
+        }
 
     def training_flop(self, sequence: int) -> int:
         """For one token, as torchtitan counts: with no discount for the causal mask."""

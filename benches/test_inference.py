@@ -26,15 +26,7 @@ CALLS = {"full": (10, 2048), "tiny": (10, 32)}
 def llama2(size: str, dtype: Any) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    shape = LLAMA2_7B[size]
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.hidden,
-        vocab_size=shape.vocabulary,
-    )
+    config = LlamaConfig(**LLAMA2_7B[size].for_transformers())
     return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 

@@ -37,16 +37,8 @@ def llava(size: str) -> Any:
     )
 
     shape, vision = LLAMA2_7B[size], CLIP[size]
-    text = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.hidden,
-        vocab_size=shape.vocabulary + ADDED_TOKENS,
-        rms_norm_eps=shape.norm_eps,
-        use_cache=False,
-    )
+    sizes = shape.for_transformers() | {"vocab_size": shape.vocabulary + ADDED_TOKENS}
+    text = LlamaConfig(**sizes, rms_norm_eps=shape.norm_eps, use_cache=False)
     config = LlavaConfig(
         vision_config=CLIPVisionConfig(**vision),
         text_config=text,

@@ -87,11 +87,8 @@ class DryLoop(Loop):
         if not self._started:
             return
         made_up = self._tracer.invented_values and isinstance(error, AssertionError)
-        if (
-            reason := "it checks numbers that it read from the device"
-            if made_up
-            else _obstacle(error)
-        ):
+        reason = "it checks numbers that it read from the device" if made_up else _obstacle(error)
+        if reason:
             pytest.skip(f"{NOT_PREDICTABLE}: {reason}")
 
 
