@@ -64,7 +64,7 @@ def test_a_steady_job_takes_no_extra_step_and_a_leaking_one_is_not_run_into_the_
     assert (steps, leak.steps_left, leak.certain) == (26, 24, False)
 
 
-def test_a_long_run_keeps_few_levels_and_still_shows_its_leak():
+def test_a_long_run_shows_a_slow_leak_under_teeth():
     assert watched(lambda step: step / 100 + step % 2 * 50, 20_000)[
         0
     ].mib_per_step == pytest.approx(0.01, rel=0.01)

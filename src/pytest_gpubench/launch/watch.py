@@ -16,7 +16,6 @@ _MIB = 1 << 20
 # A device's allocator counts exactly. A process's heap creeps up for a while in any program.
 _LEAST_BYTES = {"device": _MIB, "host": 24 * _MIB}
 _ENOUGH_STEPS = 256
-_MOST_LEVELS = 2048
 _Finder = Callable[[Sequence[int], Sequence[int], int], float | None]
 
 
@@ -35,12 +34,7 @@ class Watch:
         self._settled = False
 
     def add(self, rank: int, levels: list[Level]) -> None:
-        kept = self._levels[rank]
-        kept += levels
-        if len(kept) > _MOST_LEVELS:
-            # Of each two the lower, so that no floor is lost.
-            pairs = (kept[at : at + 2] for at in range(0, len(kept), 2))
-            kept[:] = [min(pair, key=lambda at: (at.device or 0) + at.host) for pair in pairs]
+        self._levels[rank] += levels
 
     def wants_more(self) -> bool:
         """Asked once the rate is known. What looks like a leak may be the rise of a saw tooth."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import resource
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from pytest_gpubench.measure import torch_internals
 from pytest_gpubench.memory import context_bytes
 
 _PAGE = resource.getpagesize()
-# A level is read when that takes a thousandth of the time, or else when the run has grown by 2%.
-_SPACING = 1000
+# Reading takes tens of microseconds of a step, so it waits until the run has grown by this factor.
 _GROWTH = 1.02
-_ROOM_S = 2.0
+# Asking for the free memory is slow, so it waits until the rank has grown by this.
+_ASK_AGAIN_BYTES = 16 << 20
 
 
 class Memory:
@@ -35,7 +34,7 @@ class Memory:
         self._own_limit = resource.getrlimit(resource.RLIMIT_DATA)
         self._start = self._last_step = 0
         self._host_ceiling: int | None = None
-        self._free_end, self._free_until, self._next_at = 0, 0.0, 0.0
+        self._free_end = self._free_until = 0
         total = assignment.memory_limit or (assignment.device.memory_mib or 0) << 20
         self._device_ceiling = total - context_bytes(assignment.world_size) if total else None
         self._levels: list[Level] = []
@@ -63,28 +62,27 @@ class Memory:
         resource.setrlimit(resource.RLIMIT_DATA, self._own_limit)
 
     def read(self, step: int) -> None:
-        if (now := time.perf_counter()) < self._next_at and step < _GROWTH * self._last_step:
+        if step < _GROWTH * self._last_step:
             return
         host, self._last_step = self._host()[1], step
         device = None if self._on_cpu else self._runtime.held_bytes()
-        self._next_at = now + _SPACING * min(time.perf_counter() - now, 1e-4)
         room = None if device is None or not self._device_ceiling else self._device_ceiling - device
         self._levels.append(Level(step, device, host, room))
 
     def take_levels(self) -> list[Level]:
         levels, self._levels = self._levels, []
         for level in levels:
-            level.host_room = self._host_end() - level.host
+            level.host_room = self._host_end(level.host) - level.host
         return levels
 
-    def _host_end(self) -> int:
-        """The level at which host memory would run out. It is slow to find, and so kept."""
+    def _host_end(self, held: int) -> int:
+        """The level at which host memory would run out, which other ranks' growth lowers."""
         if self._host_ceiling:
             return self._host_ceiling
-        if (now := time.monotonic()) > self._free_until:
+        if held > self._free_until:
             resident, mapped = self._host()
             free = min(psutil.virtual_memory().available, usable_memory_bytes() - resident)
-            self._free_end, self._free_until = mapped + free, now + _ROOM_S
+            self._free_end, self._free_until = mapped + free, mapped + _ASK_AGAIN_BYTES
         return self._free_end
 
     def needed_bytes(self) -> int | None:
