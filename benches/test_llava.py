@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -37,7 +38,7 @@ def llava(size: str) -> Any:
     )
 
     shape, vision = LLAMA2_7B[size], CLIP[size]
-    sizes = shape.for_transformers() | {"vocab_size": shape.vocabulary + ADDED_TOKENS}
+    sizes = replace(shape, vocabulary=shape.vocabulary + ADDED_TOKENS).for_transformers()
     text = LlamaConfig(**sizes, rms_norm_eps=shape.norm_eps, use_cache=False)
     config = LlavaConfig(
         vision_config=CLIPVisionConfig(**vision),

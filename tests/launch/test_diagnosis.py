@@ -2,6 +2,7 @@ import pytest
 
 from pytest_gpubench.launch.diagnosis import Memory, of_exception, of_exit
 from pytest_gpubench.launch.messages import Raised
+from pytest_gpubench.results.record import Leak
 
 CUDA = (
     "CUDA out of memory. Tried to allocate 86.00 MiB. GPU 0 has a total capacity of 44.64 GiB. "
@@ -72,3 +73,20 @@ def test_a_kill_is_out_of_memory_only_when_the_kernel_says_so():
     assert of_exit(-9, Memory(1, kernel_killed=True)).outcome == "oom"
     assert of_exit(-9, Memory(1)).outcome == "crashed"
     assert of_exit(-11, Memory(1, kernel_killed=True)).kind == "SIGSEGV"
+
+
+@pytest.mark.parametrize(
+    ("memory", "grown_mib", "in_loop", "blamed"),
+    [
+        ("device", 100, False, True),
+        ("device", 10, True, True),
+        ("device", 10, False, False),
+        ("device", 2, True, False),
+        ("host", 100, True, False),
+    ],
+)
+def test_an_oom_blames_only_growth_that_can_have_caused_it(memory, grown_mib, in_loop, blamed):
+    leak = Leak(memory=memory, rank=0, mib_per_step=1, steps_left=0, grown_mib=grown_mib)
+    known = Memory(batch_size=128, total_mib=46068, leaks=[leak], in_loop=in_loop)
+    advice = of_exception([Raised(classes=["RuntimeError"], message=CUDA)], known).advice
+    assert ("This is a leak" in advice, "batch" in advice) == (blamed, not blamed)
