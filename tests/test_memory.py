@@ -176,10 +176,11 @@ def test_a_leak_is_flagged_with_its_rate_and_teeth_are_not(project):
 
 def test_an_option_makes_a_leak_fail(project):
     options = ("--gpus=2", "--gpubench-steps=10", "-k", "leaks", "--gpubench-fail-on-leak")
-    result = project.bench(LEAKS).run(*options, "--gpubench-memory-limit=4GiB")
+    result = project.bench(LEAKS).run(*options, "--gpubench-memory-limit=32GiB")
     failure = result.failure("leaks")
     assert (result.code, failure["kind"], failure["rank"]) == (1, "Leak", 1)
-    assert result.replica("leaks")["leak"]["steps_left"] < 2048 / 8
+    leak = result.replica("leaks")["leak"]
+    assert 8 * leak["steps_left"] + leak["grown_mib"] == pytest.approx(32 << 10, rel=0.05)
 
 
 CRAMPED = """

@@ -225,7 +225,7 @@ def test_a_limit_a_leak_and_a_snapshot_on_a_card(project, standins):
     result = project.run("--gpubench-memory-limit=24GB", *options)
     leak = result.replica("leaks")["leak"]
     assert (leak["memory"], leak["mib_per_step"]) == ("device", 8)
-    assert (24576 - 877) / 8 - 400 < leak["steps_left"] <= (24576 - 877) / 8 - 256
+    assert 8 * leak["steps_left"] + leak["grown_mib"] == pytest.approx(24576 - 877, abs=8)
     (snapshot,) = (project.path / "snapshots").iterdir()
     assert f"snapshot is {snapshot}" in result.failure("oom")["message"]
     assert "more than the 46068 MiB" in refusal(project.pytest("--gpubench-memory-limit=80GB"))
