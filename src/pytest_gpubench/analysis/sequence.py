@@ -82,7 +82,7 @@ def _wants_more(found: Comparison, is_open: bool, spent_s: float, budget: Budget
 
 
 def looks_worse(found: Comparison) -> bool:
-    return any(change and change.value > change.tolerance for change in (found.time, found.memory))
+    return any(change.value > change.tolerance for change in found.changes)
 
 
 def _can_settle(found: Comparison) -> bool:
@@ -91,4 +91,4 @@ def _can_settle(found: Comparison) -> bool:
 
 
 def _inconclusive(found: Comparison) -> list[Change]:
-    return [c for c in (found.time, found.memory) if c and c.verdict == "inconclusive"]
+    return [change for change in found.changes if change.verdict == "inconclusive"]

@@ -36,6 +36,8 @@ _LARGEST_LOG = 30.0
 _DRIFT_MARGIN = 1.5
 
 GONE = "it is no longer collected"
+UNDECIDED = ("inconclusive", "uncounted")
+"""The verdicts that fail only under --gpubench-fail-inconclusive."""
 _Metric = Callable[[Measurement], float]
 
 
@@ -114,6 +116,11 @@ def of_unmeasured(case: CaseResult, passed_before: bool) -> Comparison | None:
     return Comparison(verdict="regressed", reason=f"it passed, and now ends in {case.outcome}")
 
 
+def undecided(reason: str, counted: bool) -> Comparison:
+    """The verdict on a case that may have regressed, for all that the gate can tell."""
+    return Comparison(verdict="uncounted" if counted else "inconclusive", reason=reason)
+
+
 def of_other_unit(before: CaseSpec, case: CaseSpec) -> Comparison | None:
     if before.unit == case.unit:
         return None
@@ -132,13 +139,14 @@ def fails(comparison: Comparison | None, gate: Gate | None) -> bool:
         return False
     if comparison.verdict not in get_args(Verdict):
         return True
-    strict = gate.fail_inconclusive and comparison.verdict == "inconclusive"
+    strict = gate.fail_inconclusive and comparison.verdict in UNDECIDED
     return strict or comparison.verdict in ("regressed", "missing")
 
 
 def compared_nothing(cases: Sequence[CaseResult], gate: Gate) -> bool:
-    """Whether no case's time was compared, and the gate has no other reason to fail."""
-    return not any(c.comparison and (c.comparison.time or fails(c.comparison, gate)) for c in cases)
+    """Whether no case's figures were compared, and the gate has no other reason to fail."""
+    comparisons = (case.comparison for case in cases if case.comparison)
+    return not any(each.has_figures or fails(each, gate) for each in comparisons)
 
 
 def gate_fails(cases: Sequence[CaseResult], gate: Gate) -> bool:

@@ -30,6 +30,22 @@ def percent(fraction: float | None) -> str:
     return f"{fraction:.{decimals}%}"
 
 
+def short(value: float) -> str:
+    """A count that may be a mean: whole where it is whole or large."""
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def amount(value: float) -> str:
+    """A large number with its SI prefix, such as 1.5T."""
+    power = min(int(math.log10(value)) // 3, 6) if 1 <= value < math.inf else 0
+    return f"{short(value / 1000**power)}{' kMGTPE'[power]}".strip()
+
+
+def amount_of_bytes(value: float) -> str:
+    power = min(int(math.log2(value)) // 10, 4) if 1 <= value < math.inf else 0
+    return f"{short(value / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

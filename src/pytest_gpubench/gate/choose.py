@@ -14,11 +14,11 @@ from pytest_gpubench.analysis.baseline_runs import Source
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.cases.plan import make_plan
 from pytest_gpubench.config.options import Options
-from pytest_gpubench.gate import environment, git
+from pytest_gpubench.gate import environment, git, paired
+from pytest_gpubench.gate.against import AgainstJudge
 from pytest_gpubench.gate.checkout import Checkout, check_out
 from pytest_gpubench.gate.environment import Environment
 from pytest_gpubench.gate.judge import Judge
-from pytest_gpubench.gate.paired import PairedJudge
 from pytest_gpubench.gate.stored import StoredJudge, choose_runs
 from pytest_gpubench.launch.executor import Executor
 
@@ -42,7 +42,7 @@ def judge_for(settled: object, config: pytest.Config, executor: Executor) -> Jud
     base: _Base = msgspec.convert(settled, type=_Base)
     if isinstance(base, list):
         return StoredJudge(executor, config.rootpath, base)
-    return PairedJudge(executor, config, base)
+    return AgainstJudge(executor, config, base, paired.compare)
 
 
 def _other_side(config: pytest.Config, name: str) -> Checkout | Environment:

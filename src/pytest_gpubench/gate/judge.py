@@ -28,7 +28,7 @@ class Judged:
 
 
 class Judge(Protocol):
-    """`StoredJudge` for --gpubench-compare, and `PairedJudge` for --gpubench-against."""
+    """`StoredJudge` for --gpubench-compare, and `AgainstJudge` for --gpubench-against."""
 
     def prepare(self, selected: Sequence[Target], selection: Selection) -> list[Target]:
         """Called once, after collection. Returns the baseline's cases that are gone."""

@@ -8,12 +8,18 @@ from typing import get_args
 
 from pytest_gpubench.analysis import verdict
 from pytest_gpubench.analysis.score import relative_score
+from pytest_gpubench.base.precision import FP32
 from pytest_gpubench.base.text import UNKNOWN, figure, plural
+from pytest_gpubench.report import counted
 from pytest_gpubench.report.facts import Names
 from pytest_gpubench.report.layout import Table, left, right
 from pytest_gpubench.results.record import CaseResult, Change, Comparison, Gate, Run, Verdict
 
 NOTHING = "The gate compared nothing: no selected case passed both here and in the baseline."
+ABOUT_THE_CPU = (
+    "These verdicts are about the CPU, where GPU code may speed up or slow down differently. "
+    "To gate GPU code without a GPU, add --gpubench-dry-run."
+)
 _COLUMNS = (
     *left("bench", "verdict"),
     *right("time", "interval", "base", "new"),
@@ -37,7 +43,12 @@ def worst_first(cases: Iterable[CaseResult]) -> list[tuple[CaseResult, Compariso
     return sorted(((case, case.comparison) for case in cases if case.comparison), key=order)
 
 
-def table(compared: Iterable[tuple[CaseResult, Comparison]], names: Names) -> Table:
+def table(run: Run, names: Names) -> Table:
+    """A row for each compared case, worst first."""
+    compared = worst_first(run.cases)
+    if run.settings.dry_run:
+        counts = [(names[c.id], found.verdict, *counted.gate_cells(found)) for c, found in compared]
+        return Table(counted.GATE_COLUMNS, counts)
     rows = [_cells(case, comparison, names[case.id]) for case, comparison in compared]
     return Table(_COLUMNS, rows)
 
@@ -46,7 +57,21 @@ def tone(comparison: Comparison, gate: Gate | None) -> str:
     """The colour of a verdict: `good`, `bad`, `warn` or `muted`."""
     if verdict.fails(comparison, gate):
         return "bad"
-    return {"improved": "good", "inconclusive": "warn"}.get(comparison.verdict, "muted")
+    if comparison.verdict in verdict.UNDECIDED:
+        return "warn"
+    return "good" if comparison.verdict == "improved" else "muted"
+
+
+def scope(run: Run) -> str | None:
+    """What the run's verdicts do not cover, if they are not a GPU's timings."""
+    if run.settings.dry_run:
+        return counted.UNSEEN
+    return ABOUT_THE_CPU if run.hardware.backend == "cpu" else None
+
+
+def timed_gpu_precisions_on_cpu(run: Run) -> bool:
+    timed = (case for case in run.cases if case.comparison and case.comparison.time)
+    return run.hardware.backend == "cpu" and any(case.precision != FP32.name for case in timed)
 
 
 def tally(cases: Iterable[CaseResult], escape: Callable[[str], str] = str) -> str:
@@ -70,10 +95,16 @@ def sentence(case: CaseResult) -> str:
     return f"{case.name} {verb}{case.comparison.verdict}: {explanation(case.comparison)}"
 
 
+def with_causes(case: CaseResult) -> str:
+    """The case's `sentence`, and a line for each cause: a failed test's message."""
+    assert case.comparison is not None
+    return "\n".join([sentence(case), *(f"  {cause.text}" for cause in case.comparison.causes)])
+
+
 def explanation(comparison: Comparison) -> str:
     """The figures and the reason that decided the verdict."""
     time, memory = comparison.time, comparison.memory
-    parts = []
+    parts = counted.explanation(comparison)
     if time and time.verdict == comparison.verdict:
         parts.append(
             f"time for each item {_signed(time.value)} ({_interval(time)}), "
@@ -91,7 +122,8 @@ def explanation(comparison: Comparison) -> str:
 
 def needs_explanation(comparison: Comparison) -> bool:
     """Whether the table's cells leave something out."""
-    return bool(comparison.reason) or comparison.verdict == "regressed"
+    is_explained = comparison.reason or counted.explanation(comparison)
+    return bool(is_explained) or comparison.verdict == "regressed"
 
 
 def _cells(case: CaseResult, comparison: Comparison, name: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from pytest_gpubench.analysis import verdict
 from pytest_gpubench.base.text import printable
 from pytest_gpubench.report import comparisons
 from pytest_gpubench.report.errors import first_failure
-from pytest_gpubench.results.record import CaseResult, Run
+from pytest_gpubench.results.record import CaseResult, Cause, Run
 
 
 def is_running(environ: Mapping[str, str]) -> bool:
@@ -34,10 +34,16 @@ def commands(run: Run, root: Path, environ: Mapping[str, str]) -> Iterator[str]:
     if not is_running(environ):
         return
     workspace = Path(environ.get("GITHUB_WORKSPACE") or root)
+    annotated: set[tuple[str, int | None]] = set()
     for case, comparison in comparisons.worst_first(run.cases):
         if verdict.fails(comparison, run.gate):
-            yield _annotation("error", case, comparisons.sentence(case), root, workspace)
-        elif comparison.verdict == "inconclusive":
+            yield _annotation("error", case, comparisons.with_causes(case), root, workspace)
+            for cause in comparison.causes:
+                # Cases that share a model share its lines.
+                if cause.file and (cause.file, cause.line) not in annotated:
+                    annotated.add((cause.file, cause.line))
+                    yield _annotation("error", case, cause.text, root, workspace, cause)
+        elif comparison.verdict in verdict.UNDECIDED:
             yield _annotation("warning", case, comparisons.sentence(case), root, workspace)
     for case in run.cases:
         failure = first_failure(case)
@@ -46,14 +52,23 @@ def commands(run: Run, root: Path, environ: Mapping[str, str]) -> Iterator[str]:
             yield _annotation(level, case, failure.message, root, workspace)
 
 
-def _annotation(level: str, case: CaseResult, message: str, root: Path, workspace: Path) -> str:
+def _annotation(
+    level: str,
+    case: CaseResult,
+    message: str,
+    root: Path,
+    workspace: Path,
+    cause: Cause | None = None,
+) -> str:
+    """An annotation on the cause's line, or else on the benchmark's."""
     properties = {"title": f"gpubench: {case.name}"}
-    if case.location:
-        file = Path(os.path.normpath(root / case.location.file))
+    place = cause or case.location
+    if place and place.file:
+        file = Path(os.path.normpath(root / place.file))
         if file.is_relative_to(workspace) and os.path.isfile(file):  # noqa: PTH113
             properties |= {
                 "file": str(file.relative_to(workspace)),
-                "line": str(case.location.line),
+                "line": str(place.line),
             }
     listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items())
     return f"::{level} {listed}::{_escaped(message)}"

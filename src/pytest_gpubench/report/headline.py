@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pytest_gpubench.analysis import verdict
 from pytest_gpubench.analysis.score import failures_are_tolerated, row_of
 from pytest_gpubench.base.text import plural
+from pytest_gpubench.report.comparisons import timed_gpu_precisions_on_cpu
 from pytest_gpubench.report.facts import distinct_names
 from pytest_gpubench.report.notes import doubts_its_count
 from pytest_gpubench.report.warnings import compare_siblings, grouped_warnings
@@ -42,6 +43,11 @@ class _Finding:
 
 
 _CUT_SHORT = _Finding("The run was cut short, so these figures are for a part of it.", _SEE_PYTEST)
+_ON_CPU = _Finding(
+    "The gate timed GPU precisions on a CPU, so its verdict is about the CPU; "
+    "--gpubench-dry-run gates GPU code without a GPU.",
+    _SEE_GATE,
+)
 
 
 def headline_of(run: Run) -> Headline:
@@ -106,22 +112,25 @@ def _of_exit_code(run: Run) -> Iterator[_Finding]:
 def _of_gate(run: Run, gate: Gate) -> Iterator[_Finding]:
     comparisons = [case.comparison for case in run.cases if case.comparison]
     failing = Counter(each.verdict for each in comparisons if verdict.fails(each, gate))
-    regressed, missing, inconclusive = (
-        failing.pop(name, 0) for name in ("regressed", "missing", "inconclusive")
-    )
+    regressed, missing = failing.pop("regressed", 0), failing.pop("missing", 0)
     if regressed:
         yield _Finding(f"{plural(regressed, 'case')} regressed.", _SEE_GATE)
     if missing:
         yield _Finding(f"{_cases_are(missing)} missing from the comparison.", _SEE_GATE)
-    if inconclusive:
-        what = f"{_cases_are(inconclusive)} inconclusive, which this gate is set to fail."
-        yield _Finding(what, _SEE_GATE)
+    for name in verdict.UNDECIDED:
+        count = failing.pop(name, 0)
+        if count:
+            yield _Finding(
+                f"{_cases_are(count)} {name}, which this gate is set to fail.", _SEE_GATE
+            )
     if failing:
         what = f"{plural(failing.total(), 'case')} got a verdict that this version does not know."
         yield _Finding(what, "Upgrade pytest-gpubench.")
     if verdict.compared_nothing(run.cases, gate):
         advice = "Select cases that pass both here and in the baseline."
         yield _Finding("The gate compared nothing.", advice)
+    if regressed and timed_gpu_precisions_on_cpu(run):
+        yield _ON_CPU
 
 
 def _caveats(run: Run) -> Iterator[_Finding]:
@@ -137,9 +146,13 @@ def _caveats(run: Run) -> Iterator[_Finding]:
             what += " The gate fails only a case that passed in the baseline."
         yield _Finding(what, _SEE_ERRORS)
     verdicts = Counter(case.comparison.verdict for case in run.cases if case.comparison)
-    if verdicts["inconclusive"]:
-        what = f"{_cases_are(verdicts['inconclusive'])} inconclusive, and may have regressed."
-        yield _Finding(what, _SEE_GATE)
+    for name in verdict.UNDECIDED:
+        if verdicts[name]:
+            yield _Finding(
+                f"{_cases_are(verdicts[name])} {name}, and may have regressed.", _SEE_GATE
+            )
+    if timed_gpu_precisions_on_cpu(run):
+        yield _ON_CPU
     miscounted = sum(doubts_its_count(case) for case in run.cases)
     if miscounted:
         what = f"{plural(miscounted, 'case')} may have counted the wrong number of items."
@@ -169,8 +182,9 @@ def _nothing_measured(run: Run) -> Iterator[_Finding]:
 
 def _success(run: Run) -> str:
     if run.gate:
-        count = sum(bool(case.comparison and case.comparison.time) for case in run.cases)
-        done, rest = f"No regression in {plural(count, 'case')}", "not compared"
+        count = sum(bool(case.comparison and case.comparison.has_figures) for case in run.cases)
+        what = "the counted work of " if run.settings.dry_run else ""
+        done, rest = f"No regression in {what}{plural(count, 'case')}", "not compared"
     elif run.settings.dry_run:
         count = sum(case.prediction is not None for case in run.cases)
         done, rest = f"{plural(count, 'case')} predicted", "not predicted"

@@ -27,7 +27,8 @@ def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, objec
         "verdict": case.comparison.verdict if case.comparison else None,
     }
     if hardware.backend == "dry-run":
-        values = {name: values[name] for name in ("outcome", "device", "ngpu", "batch_size")}
+        kept = ("outcome", "device", "ngpu", "batch_size", "verdict")
+        values = {name: values[name] for name in kept}
         if case.prediction:
             values["predicted_memory_mib"] = case.prediction.peak_memory_mib
             if case.prediction.fits is not None:

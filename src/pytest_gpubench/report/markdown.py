@@ -23,12 +23,13 @@ from pytest_gpubench.report.layout import Column, Section, Table
 from pytest_gpubench.report.notes import KNOWN_OUTCOMES, grouped_notes
 from pytest_gpubench.report.sections import sections_of
 from pytest_gpubench.report.warnings import grouped_warnings
-from pytest_gpubench.results.record import Gate, Run
+from pytest_gpubench.results.record import Comparison, Gate, Run
 
 # GitHub takes comments of up to 65,536 characters.
 _MAX_MAIN_TABLE_LENGTH = 28_000
 _MAX_SECTION_TABLE_LENGTH = 3_000
 _MAX_LIST_ENTRIES = 20
+_MAX_CAUSES = 2
 _MAX_TEXT_LENGTH = 300
 # What a column of figures holds that needs no code span.
 _NUMBER = re.compile(r"[~>]?[-+]?(\d[-+.:\de]*|inf|nan)[%x]?")
@@ -38,10 +39,10 @@ _OWN_WORDS = {UNKNOWN, "to", "MiB", "yes", "no", *KNOWN_OUTCOMES}
 def summary(run: Run) -> str:
     names, headline = distinct_names(run.cases), headline_of(run)
     blocks = [f"### gpubench: {headline.word}", f"**{headline.text}**"]
-    if run.settings.dry_run:
-        blocks += _predictions(run, names)
+    if run.gate:
+        blocks += _gate(run, run.gate, names)
     else:
-        blocks += _gate(run, run.gate, names) if run.gate else _breakdown(run, names)
+        blocks += _predictions(run, names) if run.settings.dry_run else _breakdown(run, names)
     blocks.append(_list(_failures(run)))
     notes = _notes(run, names)
     if notes:
@@ -92,17 +93,22 @@ def _gate(run: Run, gate: Gate, names: Names) -> Iterator[str]:
     score = comparisons.relative_score_text(run)
     if score:
         yield f"Relative score: {score}."
-    compared = comparisons.worst_first(run.cases)
-    yield _table(comparisons.table(compared, names))
+    yield _table(comparisons.table(run, names))
     explanations = [
-        f"{_code(names[case.id])}: {_code(comparisons.explanation(comparison))}"
-        for case, comparison in compared
+        _explained(names[case.id], comparison)
+        for case, comparison in comparisons.worst_first(run.cases)
         if comparisons.needs_explanation(comparison)
     ]
     yield _list(explanations)
+    yield comparisons.scope(run) or ""
     if gate.differences:
         differences = abridged([_code(text) for text in gate.differences], _MAX_LIST_ENTRIES)
         yield f"Differences: {', '.join(differences)}."
+
+
+def _explained(name: str, comparison: Comparison) -> str:
+    causes = (f"  - {_code(cause.text)}" for cause in comparison.causes[:_MAX_CAUSES])
+    return "\n".join([f"{_code(name)}: {_code(comparisons.explanation(comparison))}", *causes])
 
 
 def _breakdown(run: Run, names: Names) -> Iterator[str]:

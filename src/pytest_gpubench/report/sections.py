@@ -11,6 +11,7 @@ from statistics import fmean
 
 from pytest_gpubench.analysis.score import row_of, scaling
 from pytest_gpubench.base.text import UNKNOWN, figure, plural
+from pytest_gpubench.report import counted
 from pytest_gpubench.report.facts import Names
 from pytest_gpubench.report.ladder import ladder_tables
 from pytest_gpubench.report.layout import Section, Table, left, right
@@ -50,7 +51,7 @@ def _compute(run: Run, names: Names) -> Section:
     for case in run.cases:
         row = row_of(case)
         if row.perf and row.tflops:
-            counted = any(replica.flops and replica.flops.counted for replica in case.replicas)
+            by_counter = any(replica.flops and replica.flops.counted for replica in case.replicas)
             peak_gib = None if row.peak_memory_mib is None else row.peak_memory_mib / 1024
             rows.append(
                 (
@@ -58,7 +59,7 @@ def _compute(run: Run, names: Names) -> Section:
                     figure(row.perf / case.gpus),
                     f"{case.unit}/s",
                     figure(row.tflops),
-                    "counted" if counted else "formula",
+                    "counted" if by_counter else "formula",
                     _percent(row.mfu),
                     figure(peak_gib),
                     _percent(memory_share(run, case)),
@@ -148,16 +149,19 @@ def _telemetry(run: Run, names: Names) -> Section:
     return Section("Telemetry", [Table(columns, rows)], html_subtitle=subtitle)
 
 
+def _counted_work(run: Run, names: Names) -> Section:
+    """The only section of a dry run, which measures nothing."""
+    return Section("Counted work, in one step of each GPU", [counted.table(run, names)])
+
+
 SECTIONS = [_scaling, _ladder, _compute, _metrics, _compile, _traces, _telemetry]
 """In the order in which they follow the breakdown."""
 
 
 def sections_of(run: Run, names: Names) -> list[Section]:
     """The sections that have something to show, without their empty tables."""
-    if run.settings.dry_run:
-        return []  # Nothing was measured.
     sections = []
-    for build in SECTIONS:
+    for build in [_counted_work] if run.settings.dry_run else SECTIONS:
         section = build(run, names)
         tables = [table for table in section.tables if table.rows]
         if tables or section.notes:

@@ -42,8 +42,11 @@ def summary(run: Run, width: int) -> Iterator[Line]:
     yield from (_headline(headline), Line())
     yield from titled("System", _system(run))
     if run.settings.dry_run:
+        for section in sections_of(run, names):
+            yield from titled(section.title, _section(section, width))
         predicted = _predictions(run, names, width, headline)
         yield from titled("Predicted memory, in MiB on each GPU", predicted)
+        yield from titled("Gate", _gate(run, names, width))
     else:
         yield from titled("Breakdown", _breakdown(run, names, width))
         for section in sections_of(run, names):
@@ -93,7 +96,10 @@ def _predictions(run: Run, names: Names, width: int, headline: Headline) -> Iter
     yield from table_lines(predictions.table(run, names), width)
     yield from _case_notes(run, names, width)
     yield Line(predictions.SCOPE)
-    yield from _result_with_reason(predictions.tally(run), headline)
+    if run.gate:
+        yield Line(predictions.tally(run))
+    else:
+        yield from _result_with_reason(predictions.tally(run), headline)
     yield from (Line(note, ("yellow",)) for note in run.notes)
 
 
@@ -118,10 +124,14 @@ def _gate(run: Run, names: Names, width: int) -> Iterator[Line]:
 
     compared = comparisons.worst_first(run.cases)
     styles = [TONE_STYLES[comparisons.tone(comparison, gate)] for _, comparison in compared]
-    yield from table_lines(comparisons.table(compared, names), width, styles)
+    yield from table_lines(comparisons.table(run, names), width, styles)
     for (case, comparison), style in zip(compared, styles, strict=True):
         if comparisons.needs_explanation(comparison):
             yield Line(f"{names[case.id]}: {comparisons.explanation(comparison)}", style)
+            yield from (Line(f"  {cause.text}", style) for cause in comparison.causes)
+    scope = comparisons.scope(run)
+    if scope:
+        yield Line(scope)
     if verdict.compared_nothing(run.cases, gate):
         yield Line(comparisons.NOTHING, ("red",))
 

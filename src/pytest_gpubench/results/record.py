@@ -19,6 +19,12 @@ from pytest_gpubench.results.context import Selection as Selection
 from pytest_gpubench.results.context import Settings as Settings
 from pytest_gpubench.results.from_ranks import FromRanks
 from pytest_gpubench.results.milabench_fields import Imported
+from pytest_gpubench.results.work import Cause as Cause
+from pytest_gpubench.results.work import Counts as Counts
+from pytest_gpubench.results.work import LineWork as LineWork
+from pytest_gpubench.results.work import SourceLine as SourceLine
+from pytest_gpubench.results.work import Work as Work
+from pytest_gpubench.results.work import WorkChange as WorkChange
 
 FORMAT = "pytest-gpubench"
 VERSION = 1
@@ -26,7 +32,9 @@ NOT_PREDICTABLE = "not predictable"
 """Starts the reason of a case that a dry run could not trace."""
 
 Outcome = Literal["ok", "oom", "diverged", "timeout", "crashed", "error", "skipped"]
-Verdict = Literal["regressed", "missing", "inconclusive", "improved", "unchanged", "new"]
+Verdict = Literal[
+    "regressed", "missing", "inconclusive", "uncounted", "improved", "unchanged", "new"
+]
 """Worst first. A stored outcome or verdict is any text, since a later version may add one."""
 
 
@@ -235,6 +243,20 @@ class Comparison(Struct, frozen=True, kw_only=True):
     base_count: int = 0
     new_count: int = 0
     """The measurements that they come from."""
+    work: dict[str, WorkChange] = {}
+    """By name, what the gate on counted work judged. Such a comparison has no other figure."""
+    causes: tuple[Cause, ...] = ()
+    """What accounts for a regression, the gravest first."""
+
+    @property
+    def changes(self) -> list[Change]:
+        """All that a timed gate judged."""
+        return [change for change in (self.time, self.memory) if change]
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether both sides were timed, or both counted."""
+        return bool(self.time or self.work)
 
 
 class CaseSpec(Struct, frozen=True, kw_only=True):
@@ -292,6 +314,7 @@ class CaseResult(CaseSpec, frozen=True, kw_only=True):
     probes: tuple[Attempt, ...] = ()
     """The trials of the search for a batch size."""
     prediction: Annotated[Prediction | None, FromRanks.FIRST] = None
+    work: Annotated[Work | None, FromRanks.FIRST] = None
     pretrained: Annotated[bool, FromRanks.LARGEST] = False
     """Whether it took the weights that the run's settings name."""
     notes: tuple[str, ...] = ()

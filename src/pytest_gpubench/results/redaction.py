@@ -18,6 +18,9 @@ def redacted_case(case: CaseResult) -> CaseResult:
     comparison = case.comparison
     if comparison and comparison.reason:
         comparison = replace(comparison, reason=redact(comparison.reason))
+    if comparison and comparison.causes:
+        causes = tuple(replace(cause, text=redact(cause.text)) for cause in comparison.causes)
+        comparison = replace(comparison, causes=causes)
     return replace(
         case,
         reason=case.reason and redact(case.reason),

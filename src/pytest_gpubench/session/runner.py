@@ -270,7 +270,7 @@ class Runner:
                 comparison = _not_compared(error, item.session)
         result = replace(result, comparison=comparison, repeats=judged.repeats if judged else ())
         if verdict.fails(comparison, self._collected.gate) and not report.failed:
-            outcome.fail(report, comparisons.sentence(result))
+            outcome.fail(report, comparisons.with_causes(result))
         return result
 
 

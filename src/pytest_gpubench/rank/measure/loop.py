@@ -35,6 +35,7 @@ from pytest_gpubench.rank.measure.scalars import scalar
 from pytest_gpubench.rank.measure.streams import Streams
 from pytest_gpubench.rank.measure.tf32 import Tf32Guard
 from pytest_gpubench.rank.measure.updates import UpdateCycles, Updates
+from pytest_gpubench.rank.measure.user_lines import UserLines
 from pytest_gpubench.results.record import CaseResult, Replica
 
 _MOST_STEPS_FOR_UPDATES = 32
@@ -67,6 +68,7 @@ class Loop:
     ) -> None:
         self.memory = RankMemory(runtime, assignment)
         self.items = Items(assignment.case)
+        self.lines = UserLines()
         self.knows_scale = False
         """Whether the fp16 scaler's scale has been noted, for the next one to be compared with."""
         self.notes: list[str] = []

@@ -179,7 +179,7 @@ def siblings(run: Run, entries: Entries) -> Siblings | None:
 def changes(run: Run, entries: Entries, names: Names) -> tuple[Table, list[GateRow]]:
     """The gate's table, and what is drawn for each of its rows."""
     compared = comparisons.worst_first(run.cases)
-    table = comparisons.table(compared, names)
+    table = comparisons.table(run, names)
     times = [comparison.time for _, comparison in compared if comparison.time]
     axis = _axis([end for time in times for end in (time.low, time.high, 1.5 * time.tolerance)])
     drawn = []

@@ -109,6 +109,7 @@ def _gate(run: Run, entries: dict[str, Entry], names: Names) -> dict[str, Any] |
         "changes": changes,
         "failing": [change for change in changes if change.tone == "bad"],
         "tally": comparisons.tally(run.cases),
+        "scope": comparisons.scope(run),
         "nothing": comparisons.NOTHING if verdict.compared_nothing(run.cases, gate) else None,
     }
 
