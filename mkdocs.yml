@@ -46,6 +46,7 @@ nav:
       - writing.md
       - running.md
       - gate.md
+      - gate-metrics.md
       - ci.md
       - reports.md
       - history.md

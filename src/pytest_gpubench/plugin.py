@@ -48,8 +48,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "gpubench(precision, batch_size, gpus, nodes, unit, weight, requires, timeout, tolerance, "
-        "memory_tolerance, ladder): run this test as a benchmark, once for each precision, batch "
-        "size and GPU count",
+        "memory_tolerance, ladder, metrics): run this test as a benchmark, once for each "
+        "precision, batch size and GPU count",
     )
     if RANK in config.stash:
         return

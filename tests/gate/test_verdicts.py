@@ -16,8 +16,10 @@ BENCHES = """
             print(int(NEW), os.getpid(), file=log)
         pace.run(gpubench, 1000)
 
+    @pytest.mark.gpubench(metrics={"accuracy": "higher"} if NEW else {})
     def test_slower(gpubench):
         pace.run(gpubench, 20 if NEW else 1000)
+        gpubench.record(accuracy=0.9 if NEW else 0.1)
 
     @pytest.mark.xfail(reason="a mark does not excuse it")
     def test_slower_xfail(gpubench):
@@ -159,6 +161,14 @@ def test_the_figures_are_those_of_the_change(gated):
     assert time["low"] < time["value"] < time["high"]
     assert time["value"] == pytest.approx(49, rel=0.3)
     assert gated.case("fatter")["comparison"]["memory"]["value"] == pytest.approx(200, abs=20)
+
+
+def test_a_metric_is_judged_against_a_base_that_did_not_declare_it(gated):
+    (metric,) = gated.case("slower")["comparison"]["metrics"]
+    assert (metric["base"], metric["new"]) == pytest.approx((0.1, 0.9))
+    properties = gated.properties("slower")
+    assert properties["gpubench.metric.accuracy"] == "0.9"
+    assert properties["gpubench.metric.accuracy.verdict"] == "improved"
 
 
 def test_no_case_fails_on_fewer_than_six_processes(gated):

@@ -300,3 +300,36 @@ def test_the_page_draws_each_case_and_keeps_text_as_text(history, tmp_path, brow
     assert browser.texts("tbody th")[2].startswith("</script><img src=x>")
     assert "commit c00000000011" in browser.texts(".event h3")[0]
     assert (browser.problems(), browser.scrolls_sideways()) == ([], False)
+
+
+def with_metric(values, better="lower"):
+    """Only the last run declares the metric."""
+    cases = [case(replica(100, metrics={"<m>": value})) for value in values]
+    cases[-1] = replace(cases[-1], metrics={"<m>": better})
+    return [numbered(at + 1, each) for at, each in enumerate(cases)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "better", "change", "way"),
+    [
+        (2, 18, "lower", "+800.0%", "worse"),
+        (0.5, 0.6, "higher", "+20.0%", "better"),
+        (0, 3, "lower", "+3.00", "worse"),
+        (-200, -300, "higher", "-100.00", "worse"),
+    ],
+)
+def test_a_step_in_a_declared_metric_is_found(
+    history, tmp_path, before, after, better, change, way
+):
+    page = tmp_path / "history.html"
+    out = history(with_metric([before] * 10 + [after] * 10, better), "--html", page)
+    assert row(out)[-1] == "no step"
+    assert re.search(rf"\] <m> \|.*\({better} is better\) +\| {re.escape(change)} at run 11", out)
+    assert f"1 case: 1 step for the {way} in a metric" in out
+    tone = "bad" if way == "worse" else "good"
+    assert f'{tone}">{change}</span> <b>a[fp32-bs1-1gpu] &lt;m&gt;</b>' in page.read_text()
+    assert "<m>" not in page.read_text()
+
+
+def test_a_metric_that_is_always_zero_has_no_step(history):
+    assert re.search(r"\] <m> \|.* 0.00 \|.*\| no step", history(with_metric([0] * 10)))

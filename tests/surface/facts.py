@@ -14,15 +14,18 @@ from msgspec.structs import replace
 
 import pytest_gpubench
 from pytest_gpubench import cli
+from pytest_gpubench.analysis import verdict
 from pytest_gpubench.report.junit import properties_of
-from pytest_gpubench.results.record import Flops, Prediction
+from pytest_gpubench.results.record import Flops, Observed, Prediction
 from pytest_gpubench.results.store import read_run
+from tests import records
 from tests.project import ROOT, Project
 
 HERE = Path(__file__).parent
 SAMPLES = sorted((ROOT / "tests/samples").glob("run-*.json"))
 FLOPS = Flops(per_item=1e9, counted=False, peak_tflops=100)
 PREDICTION = Prediction(**dict.fromkeys(Prediction.__struct_fields__, 1))
+TAILED = Observed(median=2, mean=2, p1=1, p99=3, count=1000)
 SKIP_EVERY_CASE = """
     import pytest
 
@@ -76,6 +79,10 @@ def junit(_):
             counted = tuple(replace(replica, flops=FLOPS) for replica in case.replicas)
             yield from dict(properties_of(replace(case, replicas=counted), run.hardware))
             yield from dict(properties_of(replace(case, prediction=PREDICTION), dry))
+    subject = records.case(records.replica(1, observed={"NAME": TAILED}), metrics={"NAME": "lower"})
+    measured = [verdict.measurement_of(subject)] * 3
+    comparison = verdict.of_pairs(measured, measured, verdict.Rules(5, 5, 1))
+    yield from dict(properties_of(replace(subject, comparison=comparison), run.hardware))
 
 
 def signatures(_):

@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_gpubench.analysis.metric_values import values_of
 from pytest_gpubench.analysis.score import row_of
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.results import store
@@ -24,7 +25,7 @@ from pytest_gpubench.results.record import CaseResult, Run
 from pytest_gpubench.results.skim import skim_run
 
 DAMAGED = "unreadable"
-_DIGEST = msgspec.json.Decoder(tuple[Run, list[float | None]])
+_DIGEST = msgspec.json.Decoder(tuple[Run, list[float | None], list[dict[str, float]]])
 _FEWEST_FOR_WORKERS, _MOST_WORKERS = 100, 8
 
 
@@ -36,6 +37,8 @@ class Point(Struct, frozen=True, gc=False):
     """None unless every replica passed."""
     case: CaseResult
     """The case without replicas, shared by all runs in which it counted the same thing."""
+    metrics: dict[str, float] = {}
+    """Each recorded value and observed median, declared or not. Empty unless `perf` is known."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +114,15 @@ def read_past(paths: Sequence[Path]) -> Past:
         try:
             if isinstance(digest, UserError):
                 raise digest
-            run, perfs = _DIGEST.decode(digest)
+            run, perfs, metrics = _DIGEST.decode(digest)
             time = _time_of(run, path)
         except UserError as error:
             skipped[DAMAGED].append(str(error))
             continue
-        points = {c.id: _point_of(c, perf, kinds) for c, perf in zip(run.cases, perfs, strict=True)}
+        points = {
+            case.id: _point_of(case, perf, values, kinds)
+            for case, perf, values in zip(run.cases, perfs, metrics, strict=True)
+        }
         figures = hash(frozenset((key, point.perf) for key, point in points.items()))
         identity = (time, run.host.name, run.host.git, figures)
         reason = _unusable(run)
@@ -143,7 +149,7 @@ def _digests_of(paths: Sequence[Path]) -> Iterator[bytes | UserError]:
 
 
 def _digest_of(path: Path) -> bytes | UserError:
-    """The run with the cases that ran, less their replicas; and the rate of each."""
+    """The run with the cases that ran, less their replicas; and the rate and metrics of each."""
     try:
         run = skim_run(path)
     except UserError as error:
@@ -151,7 +157,11 @@ def _digest_of(path: Path) -> bytes | UserError:
     ran = [case for case in run.cases if case.replicas]
     perfs = [row_of(case).perf if case.outcome == "ok" else None for case in ran]
     cases = tuple(replace(case, replicas=(), sources={}, location=None) for case in ran)
-    return msgspec.json.encode((replace(run, cases=cases), perfs))
+    metrics = [
+        {each.name: each.value for each in values_of(case) if each.value is not None}
+        for case in ran
+    ]
+    return msgspec.json.encode((replace(run, cases=cases), perfs, metrics))
 
 
 def _unusable(run: Run) -> str | None:
@@ -173,9 +183,14 @@ def _time_of(run: Run, path: Path) -> datetime:
         raise UserError(f"{path} does not say when it ran: {run.started_at!r}") from None
 
 
-def _point_of(case: CaseResult, perf: float | None, kinds: dict[object, CaseResult]) -> Point:
+def _point_of(
+    case: CaseResult, perf: float | None, metrics: dict[str, float], kinds: dict[object, CaseResult]
+) -> Point:
     origin = case.imported
     setup = origin and origin.setup and tuple(origin.setup.items())
     marks = origin and (origin.differs, origin.miscounted, origin.figures is None, setup or None)
-    shared = kinds.setdefault((case.id, case.unit, case.batch_size, case.revision, marks), case)
-    return Point(case.outcome, perf if perf and 1e-100 < perf < 1e100 else None, shared)
+    kind = (case.id, case.unit, case.batch_size, case.revision, marks, *case.metrics.items())
+    shared = kinds.setdefault(kind, case)
+    if perf and 1e-100 < perf < 1e100:
+        return Point(case.outcome, perf, shared, metrics)
+    return Point(case.outcome, None, shared)

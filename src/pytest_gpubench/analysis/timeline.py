@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pytest_gpubench.analysis import differences, renamed
 from pytest_gpubench.analysis.comparable import why_incomparable
@@ -20,14 +22,30 @@ _NOT_LISTED = (
 
 @dataclass(frozen=True)
 class Track:
-    """One case over the runs of a history."""
+    """A case's rate, or one of its declared metrics, over the runs of a history."""
 
     case: CaseResult
     points: dict[int, Point]
     """By the run's place in the history; none for a run that did not have the case."""
-    measured: list[int]
-    """The places of the runs with a rate, which is what the positions in `course` count."""
+    values: dict[int, float]
+    """Likewise, for the runs that have a rate, or the metric."""
     course: Course
+    metric: str | None = None
+
+    @cached_property
+    def measured(self) -> list[int]:
+        """The places of the runs with a value, which is what the positions in `course` count."""
+        return list(self.values)
+
+    @cached_property
+    def is_positive(self) -> bool:
+        """Whether every value is above 0, so that a change can be given as a ratio."""
+        return all(value > 0 for value in self.values.values())
+
+    def is_gain(self, before: float, after: float) -> bool:
+        if self.metric and self.case.metrics[self.metric] == "lower":
+            return after < before
+        return after > before
 
     @property
     def failures(self) -> list[int]:
@@ -104,7 +122,8 @@ def history_of(runs: Sequence[PastRun], wanted: Callable[[CaseResult], bool]) ->
         points = {at: point for at, point in points.items() if at not in reasons}
         if points:
             rates = {at: point.perf for at, point in points.items() if point.perf}
-            tracks.append(Track(now.case, points, list(rates), course_of(list(rates.values()))))
+            tracks.append(Track(now.case, points, rates, course_of(list(rates.values()))))
+            tracks += _metric_tracks(now.case, points)
     return History(runs, tracks, _events(runs, tracks), dict(left_out))
 
 
@@ -153,6 +172,31 @@ def _points(runs: Sequence[PastRun], case_id: str) -> Iterator[tuple[int, Point]
             yield at, point
 
 
+def _metric_tracks(case: CaseResult, points: dict[int, Point]) -> Iterator[Track]:
+    """A track for each metric that the case declares now, also over runs that did not."""
+    for name in case.metrics:
+        giving = {at: point for at, point in points.items() if name in point.metrics}
+        values = {at: point.metrics[name] for at, point in giving.items()}
+        if values:
+            yield Track(case, giving, values, _course_of_metric(list(values.values())), name)
+
+
+def _course_of_metric(values: Sequence[float]) -> Course:
+    """The course of values of any sign. Unless all are above 0, changes count by the largest."""
+    if min(values) > 0:
+        return course_of(values)
+    scale = max(map(abs, values)) or 1.0
+    # The search takes logarithms, which undoes this.
+    course = course_of([math.exp(value / scale) for value in values])
+
+    def unscaled(level: float) -> float:
+        return scale * round(math.log(level), 12)
+
+    steps = (replace(s, before=unscaled(s.before), after=unscaled(s.after)) for s in course.steps)
+    levels = (replace(at, first=unscaled(at.first), last=unscaled(at.last)) for at in course.levels)
+    return Course(tuple(steps), tuple(levels))
+
+
 def _why_left_out(run: PastRun, point: Point, latest: PastRun, now: CaseResult) -> str | None:
     then, here = (differences.nodes(each.head.hardware, now.nodes) for each in (run, latest))
     if then != here:
@@ -160,6 +204,12 @@ def _why_left_out(run: PastRun, point: Point, latest: PastRun, now: CaseResult) 
     if point.perf and point.case.batch_size != now.batch_size:
         return "it ran another batch size than it does now"
     return why_incomparable(point.case, now)
+
+
+def _worst_first(found: tuple[Track, Step]) -> float:
+    track, step = found
+    size = abs(step.change) if track.is_positive else 1.0
+    return size if track.is_gain(step.before, step.after) else -size
 
 
 def _events(runs: Sequence[PastRun], tracks: Sequence[Track]) -> list[Event]:
@@ -173,7 +223,7 @@ def _events(runs: Sequence[PastRun], tracks: Sequence[Track]) -> list[Event]:
             before,
             at,
             lasting,
-            sorted(steps, key=lambda pair: pair[1].change),
+            sorted(steps, key=_worst_first),
             changes_between(runs[before].head, runs[at].head),
         )
         for (at, before, lasting), steps in sorted(found.items(), reverse=True)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import get_args
 
 from msgspec.structs import replace
 
+from pytest_gpubench.analysis import metric_values, metric_verdicts
+from pytest_gpubench.analysis.change import change_of, fraction_of
 from pytest_gpubench.analysis.score import row_of
 from pytest_gpubench.analysis.stats import shift
 from pytest_gpubench.analysis.stats.shift import Shift
@@ -20,18 +22,16 @@ from pytest_gpubench.results.record import (
     Comparison,
     Gate,
     Measurement,
+    MetricChange,
     Verdict,
 )
 
-# No more measurements than this are advised.
-_MOST_NEEDED = 500
 # The spread between processes that is assumed until it is measured: that of a process's own
 # steps, within these limits.
 _LEAST_SPREAD, _MOST_SPREAD = 0.007, 0.04
 _MEMORY_SPREAD_MIB = 1.0
 # Resident memory moves by a few MiB by itself.
 _LEAST_GROWTH_MIB = 8.0
-_LARGEST_LOG = 30.0
 # A benchmark may feel a neighbour more than the CPU calibration (`yardstick_s`) does.
 _DRIFT_MARGIN = 1.5
 
@@ -49,12 +49,15 @@ class Rules:
     memory_tolerance: float
     cases: int
     """The number of cases that the gate compares."""
+    metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By name, whether `lower` or `higher` is better."""
 
     def of(self, case: CaseSpec) -> Rules:
         return Rules(
             self.tolerance if case.tolerance is None else case.tolerance,
             self.memory_tolerance if case.memory_tolerance is None else case.memory_tolerance,
             self.cases,
+            case.metrics,
         )
 
 
@@ -69,6 +72,7 @@ def measurement_of(case: CaseResult) -> Measurement | None:
         std=row.std,
         peak_memory_mib=row.peak_memory_mib,
         yardstick_s=geometric_mean(yardsticks) if yardsticks else None,
+        metrics=metric_values.values_of(case),
     )
 
 
@@ -80,6 +84,9 @@ def measurements_of(case: CaseResult) -> tuple[Measurement, ...]:
     first = measurement_of(case)
     if first is None:
         return ()
+    if case.repeats and not any(each.metrics for each in case.repeats):
+        # Earlier releases stored metrics only with the replicas, which are one measurement.
+        return replace(case.repeats[0], metrics=first.metrics), *case.repeats[1:]
     return case.repeats or (first,)
 
 
@@ -89,7 +96,7 @@ def of_pairs(base: Sequence[Measurement], new: Sequence[Measurement], rules: Rul
     def shift_in(metric: _Metric, _: float) -> Shift:
         return shift.of_pairs([metric(n) - metric(b) for b, n in zip(base, new, strict=True)])
 
-    return _compare([base], new, shift_in, rules)
+    return _compare([base], new, shift_in, rules, paired=True)
 
 
 def of_runs(
@@ -104,7 +111,7 @@ def of_runs(
             dataclasses.replace(found, bias=_DRIFT_MARGIN * drift) if metric is _log_time else found
         )
 
-    return _compare(base, new, shift_in, rules)
+    return _compare(base, new, shift_in, rules, paired=False)
 
 
 def of_unmeasured(case: CaseResult, passed_before: bool) -> Comparison | None:
@@ -158,29 +165,35 @@ def _compare(
     new: Sequence[Measurement],
     shift_in: Callable[[_Metric, float], Shift],
     rules: Rules,
+    paired: bool,
 ) -> Comparison:
+    figures = metric_verdicts.figures_of(base, new, rules.metrics)
+    # A case's risk of a false failure is for two figures, so metrics must share it with those.
+    cases = math.ceil(max(rules.cases, 1) * (2 + len(figures)) / 2)
     both = [*(measured for run in base for measured in run), *new]
     before, after = _typical([_typical(run) for run in base]), _typical(new)
     assumed = max(shift.typical([*map(_own_spread, both)]), _LEAST_SPREAD)
-    logarithmic = _change(shift_in(_log_time, assumed), math.log1p(rules.tolerance / 100), rules)
+    tolerance = rules.tolerance / 100
+    logarithmic = change_of(shift_in(_log_time, assumed), math.log1p(tolerance), cases)
     time = replace(
         logarithmic,
-        value=_fraction(logarithmic.value),
-        low=_fraction(logarithmic.low),
-        high=_fraction(logarithmic.high),
-        tolerance=rules.tolerance / 100,
+        value=fraction_of(logarithmic.value),
+        low=fraction_of(logarithmic.low),
+        high=fraction_of(logarithmic.high),
+        tolerance=tolerance,
     )
     memory = None
     if before.peak_memory_mib is not None and after.peak_memory_mib is not None:
         allowed = max(before.peak_memory_mib * rules.memory_tolerance / 100, _LEAST_GROWTH_MIB)
-        memory = _change(shift_in(_peak, _MEMORY_SPREAD_MIB), allowed, rules)
-    verdict = time.verdict
-    if memory and memory.verdict in ("regressed", "inconclusive") and verdict != "regressed":
-        verdict = memory.verdict
+        memory = change_of(shift_in(_peak, _MEMORY_SPREAD_MIB), allowed, cases)
+    drift = _DRIFT_MARGIN * machine_drift(before, after)
+    unpaired = None if paired else metric_verdicts.Unpaired(assumed, drift)
+    metrics = tuple(metric_verdicts.judge(each, tolerance, cases, unpaired) for each in figures)
     return Comparison(
-        verdict=verdict,
+        verdict=_overall(time, memory, metrics),
         time=time,
         memory=memory,
+        metrics=metrics,
         base=before,
         new=after,
         base_count=len(both) - len(new),
@@ -188,29 +201,18 @@ def _compare(
     )
 
 
+def _overall(time: Change, memory: Change | None, metrics: Sequence[MetricChange]) -> str:
+    """The worst verdict of any figure. Less memory alone is no improvement."""
+    found = {time.verdict, *(metric.verdict for metric in metrics)}
+    if memory and memory.verdict != "improved":
+        found.add(memory.verdict)
+    return min(found, key=get_args(Verdict).index)
+
+
 def _own_spread(measured: Measurement) -> float:
     """The spread between processes that one process's steps suggest. 0 is steady, not unknown."""
     of_steps = _MOST_SPREAD if measured.std is None else min(measured.std, _MOST_SPREAD)
     return max(of_steps, 2 * (measured.sem or 0))
-
-
-def _change(found: Shift, tolerance: float, rules: Rules) -> Change:
-    def verdict_of(candidate: Shift) -> Verdict:
-        low, high = candidate.bounds(rules.cases)
-        if low > 0 and candidate.value > tolerance:
-            return "regressed"
-        if high < 0 and candidate.value < -tolerance:
-            return "improved"
-        return "unchanged" if high <= tolerance else "inconclusive"
-
-    verdict, needed = verdict_of(found), None
-    if verdict == "inconclusive":
-        later = (n for n in shift.looks_up_to(_MOST_NEEDED) if n > found.count)
-        needed = next((n for n in later if verdict_of(found.after(n)) != verdict), None)
-    low, high = found.bounds(rules.cases)
-    return Change(
-        verdict=verdict, value=found.value, low=low, high=high, tolerance=tolerance, needed=needed
-    )
 
 
 def _typical(measured: Sequence[Measurement]) -> Measurement:
@@ -236,7 +238,3 @@ def _log_time(measured: Measurement) -> float:
 
 def _peak(measured: Measurement) -> float:
     return measured.peak_memory_mib or 0.0
-
-
-def _fraction(logarithm: float) -> float:
-    return math.expm1(min(max(logarithm, -_LARGEST_LOG), _LARGEST_LOG))

@@ -13,9 +13,10 @@ def figure(value: float | None) -> str:
     """A number with two decimals, or more where that would leave fewer than three digits."""
     if value is None:
         return UNKNOWN
-    if value >= 1e10 or 0 < value < 1e-4:
+    size = abs(value)
+    if size >= 1e10 or 0 < size < 1e-4:
         return f"{value:.3e}"
-    decimals = 2 - math.floor(math.log10(value)) if 0 < value < 1 else 2
+    decimals = 2 - math.floor(math.log10(size)) if 0 < size < 1 else 2
     return f"{value:.{decimals}f}"
 
 
@@ -28,6 +29,17 @@ def percent(fraction: float | None) -> str:
         return UNKNOWN
     decimals = 0 if fraction >= 0.9995 else 1
     return f"{fraction:.{decimals}%}"
+
+
+def signed_percent(fraction: float) -> str:
+    if abs(fraction) >= 100:
+        return ">+9999%" if fraction > 0 else "<-9999%"
+    decimals = 0 if fraction >= 0.9995 else 1
+    return f"{fraction:+.{decimals}%}"
+
+
+def signed_figure(value: float) -> str:
+    return figure(value) if value < 0 else f"+{figure(abs(value))}"
 
 
 def short(value: float) -> str:

@@ -25,7 +25,9 @@ _ARGUMENTS = (
     "tolerance",
     "memory_tolerance",
     "ladder",
+    "metrics",
 )
+_DIRECTIONS = ("lower", "higher")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Marker:
     tolerance: float | None
     memory_tolerance: float | None
     ladder: bool
+    metrics: Mapping[str, str]
+    """By name, whether `lower` or `higher` is better."""
 
     def weight_of(self, parameters: Mapping[str, object]) -> float:
         """The case's weight. A weight function gets, by name, the parameters that it asks for."""
@@ -97,6 +101,7 @@ def read_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Marker:
         tolerance=tolerance,
         memory_tolerance=memory_tolerance,
         ladder=ladder,
+        metrics=_metrics(kwargs.get("metrics")),
     )
 
 
@@ -140,6 +145,22 @@ def _as_list(value: object) -> list[Any]:
             raise UserError("give a list, since an iterator can be read only once")
         return list(value)
     return [value]
+
+
+def _metrics(given: object) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        example = '{"ttft_ms": "lower", "accuracy": "higher"}'
+        raise UserError(f"metrics: {given!r} is not a dict such as {example}")
+    for name, better in given.items():
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise UserError(f"metrics: {name!r} is not a name as observe() and record() take one")
+        if not (isinstance(better, str) and better in _DIRECTIONS):
+            raise UserError(
+                f"metrics: {name!r} has {better!r}; say which is better, 'lower' or 'higher'"
+            )
+    return {str(name): str(better) for name, better in given.items()}
 
 
 def _amount(name: str, value: object) -> float:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_gpubench.base.encoding import storable
+from pytest_gpubench.base.secrets import redact_variant
 from pytest_gpubench.cases.expand import Case
 from pytest_gpubench.cases.selection import stored_path
 from pytest_gpubench.cases.workload import WORKLOAD, Workload
@@ -54,6 +55,7 @@ def target_of(item: pytest.Function, case: Case, size: str) -> Target:
         share=case.share,
         tolerance=case.marker.tolerance,
         memory_tolerance=case.marker.memory_tolerance,
+        metrics={redact_variant(name): way for name, way in case.marker.metrics.items()},
         auto_batch=case.auto_batch,
         ladder=case.marker.ladder,
         location=location,

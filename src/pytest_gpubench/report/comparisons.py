@@ -9,8 +9,8 @@ from typing import get_args
 from pytest_gpubench.analysis import verdict
 from pytest_gpubench.analysis.score import relative_score
 from pytest_gpubench.base.precision import FP32
-from pytest_gpubench.base.text import UNKNOWN, figure, plural
-from pytest_gpubench.report import counted
+from pytest_gpubench.base.text import UNKNOWN, figure, plural, signed_percent
+from pytest_gpubench.report import counted, metrics
 from pytest_gpubench.report.facts import Names
 from pytest_gpubench.report.layout import Table, left, right
 from pytest_gpubench.results.record import CaseResult, Change, Comparison, Gate, Run, Verdict
@@ -51,6 +51,17 @@ def table(run: Run, names: Names) -> Table:
         return Table(counted.GATE_COLUMNS, counts)
     rows = [_cells(case, comparison, names[case.id]) for case, comparison in compared]
     return Table(_COLUMNS, rows)
+
+
+def metrics_table(run: Run, names: Names) -> Table:
+    """A row for each figure of a declared metric, in the order of `table`."""
+    rows = [
+        (names[case.id], *metrics.cells(metric))
+        for case, comparison in worst_first(run.cases)
+        for metric in comparison.metrics
+        if metric.change
+    ]
+    return Table(metrics.GATE_COLUMNS, rows)
 
 
 def tone(comparison: Comparison, gate: Gate | None) -> str:
@@ -107,7 +118,7 @@ def explanation(comparison: Comparison) -> str:
     parts = counted.explanation(comparison)
     if time and time.verdict == comparison.verdict:
         parts.append(
-            f"time for each item {_signed(time.value)} ({_interval(time)}), "
+            f"time for each item {signed_percent(time.value)} ({_interval(time)}), "
             f"tolerance {100 * time.tolerance:g}%"
         )
     if memory and memory.verdict == comparison.verdict and comparison.base:
@@ -115,6 +126,7 @@ def explanation(comparison: Comparison) -> str:
             f"peak memory {comparison.base.peak_memory_mib:.0f} MiB {memory.value:+.0f} "
             f"({memory.low:+.0f} to {memory.high:+.0f}), tolerance {memory.tolerance:.0f} MiB"
         )
+    parts += metrics.explanation(comparison)
     if comparison.reason:
         parts.append(comparison.reason)
     return "; ".join(parts)
@@ -123,7 +135,9 @@ def explanation(comparison: Comparison) -> str:
 def needs_explanation(comparison: Comparison) -> bool:
     """Whether the table's cells leave something out."""
     is_explained = comparison.reason or counted.explanation(comparison)
-    return bool(is_explained) or comparison.verdict == "regressed"
+    return (
+        bool(is_explained or metrics.explanation(comparison)) or comparison.verdict == "regressed"
+    )
 
 
 def _cells(case: CaseResult, comparison: Comparison, name: str) -> tuple[str, ...]:
@@ -131,7 +145,7 @@ def _cells(case: CaseResult, comparison: Comparison, name: str) -> tuple[str, ..
     return (
         name,
         comparison.verdict,
-        _signed(time.value) if time else UNKNOWN,
+        signed_percent(time.value) if time else UNKNOWN,
         _interval(time) if time else UNKNOWN,
         figure(comparison.base.perf if comparison.base else None),
         figure(comparison.new.perf if comparison.new else None),
@@ -142,11 +156,4 @@ def _cells(case: CaseResult, comparison: Comparison, name: str) -> tuple[str, ..
 
 
 def _interval(time: Change) -> str:
-    return f"{_signed(time.low)} to {_signed(time.high)}"
-
-
-def _signed(fraction: float) -> str:
-    if fraction >= 100:
-        return ">+9999%"
-    decimals = 0 if fraction >= 0.9995 else 1
-    return f"{fraction:+.{decimals}%}"
+    return f"{signed_percent(time.low)} to {signed_percent(time.high)}"

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pytest_gpubench.analysis import verdict
 from pytest_gpubench.analysis.score import failures_are_tolerated, row_of
 from pytest_gpubench.base.text import plural
+from pytest_gpubench.report import metrics
 from pytest_gpubench.report.comparisons import timed_gpu_precisions_on_cpu
 from pytest_gpubench.report.facts import distinct_names
 from pytest_gpubench.report.notes import doubts_its_count
@@ -151,6 +152,11 @@ def _caveats(run: Run) -> Iterator[_Finding]:
             yield _Finding(
                 f"{_cases_are(verdicts[name])} {name}, and may have regressed.", _SEE_GATE
             )
+    unjudged = sum(
+        bool(case.comparison and metrics.unjudged(case.comparison)) for case in run.cases
+    )
+    if unjudged:
+        yield _Finding(f"Metrics of {plural(unjudged, 'case')} were not judged.", _SEE_GATE)
     if timed_gpu_precisions_on_cpu(run):
         yield _ON_CPU
     miscounted = sum(doubts_its_count(case) for case in run.cases)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
 from pytest_gpubench.analysis import differences
 from pytest_gpubench.analysis.load_history import DAMAGED, PastRun
-from pytest_gpubench.analysis.stats.changepoints import FEWEST_BEFORE, LASTING, Step
+from pytest_gpubench.analysis.stats.changepoints import FEWEST_BEFORE, LASTING, Level, Step
 from pytest_gpubench.analysis.timeline import Event, History, Track, setup_of
-from pytest_gpubench.base.text import abridged, figure, plural, printable
+from pytest_gpubench.base.text import abridged, figure, plural, printable, signed_figure
 from pytest_gpubench.report.facts import Names, describe_devices, distinct_names
 from pytest_gpubench.report.layout import Table, left, right
 from pytest_gpubench.report.lines import (
@@ -26,6 +27,7 @@ from pytest_gpubench.report.lines import (
 _COLUMNS = (*left("bench", "history"), *right("runs", "failed", "latest"), *left("unit", "change"))
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "12345678"
+METRIC_ROWS = "A metric is shown as its own value, so higher may be worse."
 _MAX_MARKS = 24
 # A sparkline spans at least this range, or the noise of a steady case would fill its height.
 _MIN_LOG_RANGE = math.log(1.2)
@@ -52,6 +54,22 @@ def names_of(history: History) -> Names:
     left_out = (case for cases in history.left_out.values() for case, _ in cases)
     every = (*(track.case for track in history.tracks), *left_out)
     return distinct_names({case.id: case for case in every}.values())
+
+
+def name_of(track: Track, names: Names) -> str:
+    name = names[track.case.id]
+    return f"{name} {track.metric}" if track.metric else name
+
+
+def unit_of(track: Track) -> str:
+    if track.metric:
+        return f"({track.case.metrics[track.metric]} is better)"
+    return f"{track.case.unit}/s"
+
+
+def change_text(track: Track, before: float, after: float) -> str:
+    """A percentage, or a difference for a metric that is not always above 0."""
+    return f"{after / before - 1:+.1%}" if track.is_positive else signed_figure(after - before)
 
 
 def facts_of(history: History) -> dict[str, str]:
@@ -92,10 +110,11 @@ def label_of(history: History, at: int) -> str:
 
 
 def cells_of(track: Track, name: str, sparkline: str) -> tuple[str, ...]:
-    last = track.points[max(track.points)]
-    latest = figure(last.perf) if last.outcome == "ok" else last.outcome
+    at = max(track.points)
+    outcome = track.points[at].outcome
+    latest = figure(track.values.get(at)) if outcome == "ok" else outcome
     counts = str(len(track.points)), str(len(track.failures))
-    return name, sparkline, *counts, latest, f"{track.case.unit}/s", state_of(track)[0]
+    return name, sparkline, *counts, latest, unit_of(track), state_of(track)[0]
 
 
 def state_of(track: Track) -> tuple[str, str]:
@@ -106,33 +125,37 @@ def state_of(track: Track) -> tuple[str, str]:
         never = len(track.failures) == len(track.points)
         return "never passed" if never else f"fails since run {since + 1}", "bad"
     if steps and not steps[-1].lasting:
-        return f"{steps[-1].change:+.1%}? too early", "warn"
+        return f"{change_text(track, steps[-1].before, steps[-1].after)}? too early", "warn"
     drift = next((level for level in levels[::-1] if level.drifts), None)
     if drift and (drift is levels[-1] or not steps):
-        return f"drift {drift.change:+.1%}", "good" if drift.change > 0 else "warn"
+        return f"drift {change_text(track, drift.first, drift.last)}", _drift_tone(track, drift)
     if steps:
         step = steps[-1]
-        text = f"{step.change:+.1%} at run {track.measured[step.at] + 1}"
+        text = f"{change_text(track, step.before, step.after)} at run {track.measured[step.at] + 1}"
         if len(steps) > 1:
             text += f", {len(steps) - 1} more"
-        return text, tone_of(step)
+        return text, tone_of(track, step)
     if len(track.measured) < FEWEST_BEFORE + LASTING:
         return "too few runs", "muted"
     return "no step", "muted"
 
 
 def step_text(track: Track, step: Step) -> str:
-    text = f"{figure(step.before)} -> {figure(step.after)} {track.case.unit}/s"
+    text = f"{figure(step.before)} -> {figure(step.after)} {unit_of(track)}"
     first, last = (track.measured[at] + 1 for at in (step.earliest, step.latest))
     if first < last:
         text += f"; it may have begun at any of runs {first} to {last}"
     return text
 
 
-def tone_of(step: Step) -> str:
+def tone_of(track: Track, step: Step) -> str:
     if not step.lasting:
         return "warn"
-    return "good" if step.change > 0 else "bad"
+    return "good" if track.is_gain(step.before, step.after) else "bad"
+
+
+def _drift_tone(track: Track, level: Level) -> str:
+    return "good" if track.is_gain(level.first, level.last) else "warn"
 
 
 def kind_of(event: Event) -> str:
@@ -153,7 +176,7 @@ def circumstances_of(history: History, event: Event) -> dict[str, str]:
 def other_changes(history: History, names: Names) -> Iterator[tuple[str, str, str]]:
     """The case's name, a text and a tone for each drift, and for each failure that goes on."""
     for track in history.tracks:
-        name = names[track.case.id]
+        name = name_of(track, names)
         passed = [at for at, point in track.points.items() if point.outcome == "ok"]
         since = track.failing_since
         if passed and since is not None:
@@ -161,17 +184,26 @@ def other_changes(history: History, names: Names) -> Iterator[tuple[str, str, st
             yield name, f"fails since {label_of(history, since)}, and passed in {before}", "bad"
         for level in (level for level in track.course.levels if level.drifts):
             first, last = (track.measured[at] + 1 for at in (level.start, level.stop - 1))
-            rates = f"{figure(level.first)} -> {figure(level.last)} {track.case.unit}/s"
-            text = f"drifted {level.change:+.1%} over runs {first} to {last}, {rates}"
-            yield name, text, "good" if level.change > 0 else "warn"
+            rates = f"{figure(level.first)} -> {figure(level.last)} {unit_of(track)}"
+            change = change_text(track, level.first, level.last)
+            text = f"drifted {change} over runs {first} to {last}, {rates}"
+            yield name, text, _drift_tone(track, level)
 
 
 def tally(histories: Sequence[History]) -> str:
     tracks = [track for history in histories for track in history.tracks]
     steps = [step for track in tracks for step in track.course.steps]
+    lasting = Counter(
+        (bool(track.metric), track.is_gain(step.before, step.after))
+        for track in tracks
+        for step in track.course.steps
+        if step.lasting
+    )
     counts = {
-        "down": sum(step.lasting and step.change < 0 for step in steps),
-        "up": sum(step.lasting and step.change > 0 for step in steps),
+        "down": lasting[False, False],
+        "up": lasting[False, True],
+        "for the worse in a metric": lasting[True, False],
+        "for the better in a metric": lasting[True, True],
     }
     parts = [f"{plural(count, 'step')} {way}" for way, count in counts.items() if count]
     judged = any(len(track.measured) >= FEWEST_BEFORE + LASTING for track in tracks)
@@ -183,7 +215,8 @@ def tally(histories: Sequence[History]) -> str:
         "failing": sum(track.failing_since is not None for track in tracks),
     }
     parts += [f"{count} {state}" for state, count in others.items() if count]
-    return f"{plural(len(tracks), 'case')}: {', '.join(parts)}"
+    cases = sum(track.metric is None for track in tracks)
+    return f"{plural(cases, 'case')}: {', '.join(parts)}"
 
 
 def left_out_cases(history: History, names: Names) -> Iterator[tuple[str, list[str]]]:
@@ -214,10 +247,15 @@ def sparkline_marks(track: Track, runs: int, max_marks: int) -> list[tuple[float
     """For each mark of a sparkline: its height from 0 to 1, and whether it shows a failure."""
     marks = min(runs, max_marks)
     logs, failed = [], []
+    largest = max(map(abs, track.values.values()), default=0.0) or 1.0
+
+    def scaled(value: float) -> float:
+        return math.log(value) if track.is_positive else value / largest
+
     for start, stop in pairwise(at * runs // marks for at in range(marks + 1)):
         points = [track.points[at] for at in range(start, stop) if at in track.points]
-        rates = [point.perf for point in points if point.perf]
-        logs.append(math.log(median(rates)) if rates else None)
+        values = [track.values[at] for at in range(start, stop) if at in track.values]
+        logs.append(scaled(median(values)) if values else None)
         failed.append(any(point.outcome != "ok" for point in points))
     known = [value for value in logs if value is not None] or [0.0]
     middle = (max(known) + min(known)) / 2
@@ -243,13 +281,15 @@ def _table(history: History, names: Names, width: int, bars: str) -> Iterator[Li
     runs = len(history.runs)
     if history.tracks:
         rows = [
-            cells_of(track, printable(names[track.case.id]), _sparkline(track, runs, bars))
+            cells_of(track, printable(name_of(track, names)), _sparkline(track, runs, bars))
             for track in history.tracks
         ]
         tones = [tone for _, tone in map(state_of, history.tracks)]
         yield from table_lines(Table(_COLUMNS, rows), width, [TONE_STYLES[tone] for tone in tones])
         each = "a run" if runs <= _MAX_MARKS else f"up to {math.ceil(runs / _MAX_MARKS)} runs"
         yield Line(f"Oldest first, {each} to a mark; higher is faster, and x is a failure.")
+        if any(track.metric for track in history.tracks):
+            yield Line(METRIC_ROWS)
     for head, entries in left_out_cases(history, names):
         yield from wrapped_list(head, entries, width, ("yellow",))
 
@@ -258,8 +298,9 @@ def _changes(history: History, names: Names, width: int) -> Iterator[Line]:
     for event in history.events:
         yield Line(f"{kind_of(event)} {label_of(history, event.at)}", ("bold",))
         for track, step in event.steps:
-            text = f"  {names[track.case.id]}: {step.change:+.1%}, {step_text(track, step)}"
-            yield Line(text, TONE_STYLES[tone_of(step)])
+            change = change_text(track, step.before, step.after)
+            text = f"  {name_of(track, names)}: {change}, {step_text(track, step)}"
+            yield Line(text, TONE_STYLES[tone_of(track, step)])
         for name, fact in circumstances_of(history, event).items():
             yield from wrapped_list(f"  {name}:", fact.split(", "), width)
         yield Line()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pytest_gpubench.analysis.metric_values import declared_values
 from pytest_gpubench.analysis.score import row_of
 from pytest_gpubench.results.record import CaseResult, Hardware
 
@@ -33,4 +34,18 @@ def properties_of(case: CaseResult, hardware: Hardware) -> list[tuple[str, objec
             values["predicted_memory_mib"] = case.prediction.peak_memory_mib
             if case.prediction.fits is not None:
                 values["predicted_to_fit"] = int(case.prediction.fits)
+    values |= _of_metrics(case)
     return [(f"gpubench.{name}", value) for name, value in values.items() if value is not None]
+
+
+def _of_metrics(case: CaseResult) -> dict[str, float | str | None]:
+    values: dict[str, float | str | None] = {}
+    # A dry run's values are made up.
+    for metric in () if case.prediction else declared_values(case):
+        values[f"metric.{metric.name}"] = metric.value
+        values[f"metric.{metric.name}.p1"] = metric.p1
+        values[f"metric.{metric.name}.p99"] = metric.p99
+    for judged in case.comparison.metrics if case.comparison else ():
+        tail = f".{judged.statistic}" if judged.statistic in ("p1", "p99") else ""
+        values[f"metric.{judged.name}{tail}.verdict"] = judged.verdict
+    return values

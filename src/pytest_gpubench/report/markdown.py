@@ -94,6 +94,7 @@ def _gate(run: Run, gate: Gate, names: Names) -> Iterator[str]:
     if score:
         yield f"Relative score: {score}."
     yield _table(comparisons.table(run, names))
+    yield _table(comparisons.metrics_table(run, names), _MAX_SECTION_TABLE_LENGTH)
     explanations = [
         _explained(names[case.id], comparison)
         for case, comparison in comparisons.worst_first(run.cases)

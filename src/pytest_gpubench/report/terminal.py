@@ -125,6 +125,10 @@ def _gate(run: Run, names: Names, width: int) -> Iterator[Line]:
     compared = comparisons.worst_first(run.cases)
     styles = [TONE_STYLES[comparisons.tone(comparison, gate)] for _, comparison in compared]
     yield from table_lines(comparisons.table(run, names), width, styles)
+    metrics = comparisons.metrics_table(run, names)
+    if metrics.rows:
+        yield Line()
+        yield from table_lines(metrics, width)
     for (case, comparison), style in zip(compared, styles, strict=True):
         if comparisons.needs_explanation(comparison):
             yield Line(f"{names[case.id]}: {comparisons.explanation(comparison)}", style)

@@ -85,6 +85,7 @@ class Observed(Struct, frozen=True, kw_only=True):
     mean: float
     p99: float
     count: int
+    p1: float | None = None
 
 
 class Flops(Struct, frozen=True, kw_only=True):
@@ -207,6 +208,20 @@ class Location(Struct, frozen=True, kw_only=True):
     marks: tuple[str, ...] = ()
 
 
+class MetricValue(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A number from `observe` or `record` in one measurement."""
+
+    name: str
+    better: str | None = None
+    """`lower` or `higher`, if the case's marker declares the metric."""
+    value: float | None = None
+    """If it was observed, its median. None unless every replica gave a finite value."""
+    observed: bool = False
+    p1: float | None = None
+    p99: float | None = None
+    """These two are None unless there were enough samples for a tail."""
+
+
 class Measurement(Struct, frozen=True, kw_only=True):
     """One start of a case in fresh processes, with its replicas taken together."""
 
@@ -215,6 +230,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
     std: float | None = None
     peak_memory_mib: float | None = None
     yardstick_s: float | None = None
+    metrics: tuple[MetricValue, ...] = ()
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -227,6 +243,22 @@ class Change(Struct, frozen=True, kw_only=True):
     tolerance: float
     needed: int | None = None
     """If it is inconclusive, how many measurements in all should settle it; None if none would."""
+
+
+class MetricChange(Struct, frozen=True, kw_only=True):
+    """The verdict on one statistic of a declared metric."""
+
+    name: str
+    better: str
+    verdict: str
+    statistic: str = "value"
+    """`value` if it was recorded; `median`, `p99` or `p1` if it was observed."""
+    base: float | None = None
+    new: float | None = None
+    change: Change | None = None
+    """In the metric's own unit. Above 0 is worse, whichever way is better."""
+    reason: str | None = None
+    """Why there is no change."""
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -247,11 +279,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
     """By name, what the gate on counted work judged. Such a comparison has no other figure."""
     causes: tuple[Cause, ...] = ()
     """What accounts for a regression, the gravest first."""
+    metrics: tuple[MetricChange, ...] = ()
 
     @property
     def changes(self) -> list[Change]:
         """All that a timed gate judged."""
-        return [change for change in (self.time, self.memory) if change]
+        every = (self.time, self.memory, *(metric.change for metric in self.metrics))
+        return [change for change in every if change]
 
     @property
     def has_figures(self) -> bool:
@@ -281,6 +315,8 @@ class CaseSpec(Struct, frozen=True, kw_only=True):
     """Its part of the weight that such a file gives, where a sweep made it or cases collapsed."""
     tolerance: float | None = None
     memory_tolerance: float | None = None
+    metrics: dict[str, str] = {}
+    """By name, whether `lower` or `higher` is better, for the metrics that the gate judges."""
     auto_batch: bool = False
     """Whether `batch_size` is searched for."""
     ladder: bool = False

@@ -11,13 +11,22 @@ from msgspec.structs import asdict, replace
 
 from pytest_gpubench.base.files import read_bytes
 from pytest_gpubench.results import store
-from pytest_gpubench.results.record import FORMAT, VERSION, CaseResult, Flops, Rate, Replica, Run
+from pytest_gpubench.results.record import (
+    FORMAT,
+    VERSION,
+    CaseResult,
+    Flops,
+    Observed,
+    Rate,
+    Replica,
+    Run,
+)
 from pytest_gpubench.results.redaction import with_redacted_ids
 from pytest_gpubench.results.sanity import problem_of
 
 
 class _ReplicaFigures(Struct, frozen=True, kw_only=True):
-    """The fields of a replica that a table's row needs. The decoder passes over the others."""
+    """The fields of a replica that a history needs. The decoder passes over the others."""
 
     devices: tuple[str, ...]
     outcome: str
@@ -25,6 +34,8 @@ class _ReplicaFigures(Struct, frozen=True, kw_only=True):
     peak_memory_mib: float | None = None
     flops: Flops | None = None
     items_per_joule: float | None = None
+    metrics: dict[str, float | None] = {}
+    observed: dict[str, Observed] = {}
 
 
 class _SkimmedCase(CaseResult, frozen=True, kw_only=True):

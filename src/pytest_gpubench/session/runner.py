@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from pytest_gpubench.analysis import verdict
+from pytest_gpubench.analysis import metric_values, metric_verdicts, verdict
 from pytest_gpubench.base.encoding import storable_json
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.base.precision import PRECISIONS
@@ -186,7 +186,7 @@ class Runner:
             result = replace(kept, comparison=None, repeats=())
             return Judged(Conclusion(result, sources=set(kept.sources)))
         try:
-            return self._measure(target)
+            return self._with_metrics_checked(self._measure(target))
         except _CANNOT_RUN as error:
             conclusion = Conclusion(case.result("error"), message=f"{case.name} failed: {error}")
             return Judged(conclusion, _not_compared(error, session) if self._judge else None)
@@ -204,6 +204,18 @@ class Runner:
             if cause:
                 return Judged(Conclusion(target.spec.result("skipped"), message=cause))
         return judged
+
+    def _with_metrics_checked(self, judged: Judged) -> Judged:
+        """Fail a measured case that lacks a declared metric, whether or not the run has a gate."""
+        conclusion, result = judged.conclusion, judged.conclusion.result
+        problem = metric_values.why_lacking(result) if verdict.measurement_of(result) else None
+        if problem is None:
+            return judged
+        conclusion.message = f"{result.name} failed: {problem}"
+        conclusion.result = outcome.failed_outside_ranks(
+            result, len(result.replicas), "error", conclusion.message, metric_values.LACKING
+        )
+        return Judged(conclusion)
 
     def _without_room(self, case: CaseSpec, reason: str) -> Conclusion:
         """A case that cannot fit skips, or fails if the user has asked for its batch size."""
@@ -268,6 +280,8 @@ class Runner:
                 comparison = verdict.of_unmeasured(result, self._judge.passed_before(target))
             except _CANNOT_RUN as error:
                 comparison = _not_compared(error, item.session)
+        if comparison:
+            comparison = metric_verdicts.in_dry_run(comparison, case)
         result = replace(result, comparison=comparison, repeats=judged.repeats if judged else ())
         if verdict.fails(comparison, self._collected.gate) and not report.failed:
             outcome.fail(report, comparisons.with_causes(result))

@@ -149,7 +149,7 @@ def test_extra_steps_are_in_no_figure(result):
     assert replica["metrics"] == {"traced": 0}
     assert replica["peak_memory_mib"] < 150
     middle = rate["warmup_steps"] + 2
-    expected = {"median": middle, "mean": middle, "p99": middle + 2, "count": 10}
+    expected = {"median": middle, "mean": middle, "p1": middle - 2, "p99": middle + 2, "count": 10}
     assert replica["observed"] == {"step": expected}
     assert "apart[fp32-bs1-1gpu] | step" in result.section("Metrics")
 

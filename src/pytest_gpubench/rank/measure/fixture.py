@@ -337,6 +337,8 @@ class GpuBench:
     def record(self, **metrics: SupportsFloat) -> None:
         """Store further numbers with the result. Each name keeps rank 0's last value.
 
+        The gate judges those that the marker's `metrics` names.
+
         Args:
             **metrics: Numbers by name. A tensor is averaged on its device, without a wait.
                 `loss` is checked as `backward` checks it.
@@ -357,6 +359,7 @@ class GpuBench:
         """Note numbers, such as latencies, any number of times in a step of the timed loop.
 
         The summary shows rank 0's median, mean and 99th percentile over the measured steps.
+        The gate judges those that the marker's `metrics` names.
 
         Args:
             **values: Finite numbers by name.

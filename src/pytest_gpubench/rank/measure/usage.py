@@ -44,6 +44,7 @@ class Usage:
                     mean=statistics.fmean(kept),
                     p99=kept[(99 * len(kept) - 1) // 100],
                     count=len(kept),
+                    p1=kept[-1 - (99 * len(kept) - 1) // 100],
                 )
         return found
 

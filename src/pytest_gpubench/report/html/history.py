@@ -34,22 +34,25 @@ def _run_labels(history: History) -> list[str]:
 
 def _chart(track: Track, name: str) -> Chart:
     places = [at + 1 for at in track.points]
-    rates = [float(f"{point.perf:.5g}") if point.perf else None for point in track.points.values()]
+    values = [
+        float(f"{track.values[at]:.5g}") if at in track.values else None for at in track.points
+    ]
     ends = {
         track.measured[at] + 1: rate
         for level in track.course.levels
         for at, rate in ((level.start, level.first), (level.stop - 1, level.last))
     }
     typical = series_of("typical", ends.items(), 0)
-    series = [Series("perf", places, rates), Series("typical", typical.x, typical.y, dashed=True)]
+    measured = Series("value" if track.metric else "perf", places, values)
+    series = [measured, Series("typical", typical.x, typical.y, dashed=True)]
     marks = sorted(_marks(track), key=lambda mark: mark.start)
-    return Chart(name, f"{track.case.unit}/s", "run", series if ends else series[:1], marks)
+    return Chart(name, words.unit_of(track), "run", series if ends else series[:1], marks)
 
 
 def _marks(track: Track) -> Iterator[Mark]:
     for step in track.course.steps:
-        label = f"{step.change:+.1%}" if step.lasting else f"{step.change:+.1%}?"
-        yield Mark(label, track.measured[step.at] + 1, tone=words.tone_of(step))
+        label = words.change_text(track, step.before, step.after) + ("" if step.lasting else "?")
+        yield Mark(label, track.measured[step.at] + 1, tone=words.tone_of(track, step))
     for at in track.failures:
         yield Mark(track.points[at].outcome, at + 0.5, at + 1.5, "bad")
 

@@ -107,6 +107,7 @@ def _gate(run: Run, entries: dict[str, Entry], names: Names) -> dict[str, Any] |
     return {
         "columns": table.columns,
         "changes": changes,
+        "metrics": comparisons.metrics_table(run, names),
         "failing": [change for change in changes if change.tone == "bad"],
         "tally": comparisons.tally(run.cases),
         "scope": comparisons.scope(run),
