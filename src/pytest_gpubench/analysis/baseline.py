@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pytest_gpubench.analysis import differences, milabench_rules, renamed, verdict
+from pytest_gpubench.analysis import counted, differences, milabench_rules, renamed, verdict
 from pytest_gpubench.analysis.absent import absent
-from pytest_gpubench.analysis.baseline_runs import Source, read_measured
+from pytest_gpubench.analysis.baseline_runs import Source, read_comparable
 from pytest_gpubench.analysis.comparable import same_origin, why_incomparable
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.results.record import (
@@ -23,6 +23,7 @@ from pytest_gpubench.results.record import (
     Run,
     Selection,
     Settings,
+    Work,
     key_of,
 )
 
@@ -46,8 +47,9 @@ class Baseline:
 
     latest: Run
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        read = ((source, read_measured(Path(source.path))) for source in dict.fromkeys(sources))
+    def __init__(self, sources: Sequence[Source], dry_run: bool = False) -> None:
+        distinct = dict.fromkeys(sources)
+        read = ((source, read_comparable(Path(source.path), dry_run)) for source in distinct)
         self._runs: list[tuple[Path, Run]] = []
         self.cases: dict[str, CaseResult] = {}
         self._history: dict[str, list[CaseResult]] = {}
@@ -65,7 +67,8 @@ class Baseline:
                     self.cases[key_of(case.id)] = case
                     self._history.setdefault(key_of(case.id), []).append(case)
         if not any(map(self.passed, self.cases)):
-            raise UserError(f"{self._runs[-1][0]} has no measured case, so it cannot be a baseline")
+            kind = "counted" if dry_run else "measured"
+            raise UserError(f"{self._runs[-1][0]} has no {kind} case, so it cannot be a baseline")
 
     @property
     def label(self) -> str:
@@ -79,7 +82,7 @@ class Baseline:
         return newest if len(self._runs) == 1 else f"{len(self._runs)} runs, the latest {newest}"
 
     def passed(self, key: str) -> bool:
-        return key in self.cases and verdict.measurement_of(self.cases[key]) is not None
+        return key in self.cases and verdict.has_figures(self.cases[key])
 
     def passed_like(self, case: CaseSpec) -> bool:
         """Whether the baseline has a comparable figure, which this case must not lose."""
@@ -129,6 +132,19 @@ class Baseline:
             return Comparison(verdict="new", reason=reason)
         return verdict.of_runs([run for run in runs if run], measured, rules.of(case))
 
+    def compare_work(self, case: CaseSpec, work: Work, rules: verdict.Rules) -> Comparison:
+        """Judge a case's counted work. Counts have no noise, so only the latest run matters."""
+        before = self.cases.get(key_of(case.id))
+        if before is None:
+            return Comparison(verdict="new")
+        why = obstacle(before, case)
+        if why:
+            return Comparison(verdict="new", reason=f"not compared, as {why}")
+        if before.work is None:
+            return counted.without_base(before.outcome, before.reason or before.outcome)
+        other_unit = verdict.of_other_unit(before, case)
+        return other_unit or counted.compare(before.work, work, rules.of(case))
+
     def mismatches(self, now: Present) -> Iterator[tuple[Path, str]]:
         for path, run in self._runs:
             milabench_rules.require_same_rules(path, run.settings, now.settings)
@@ -163,6 +179,8 @@ def mismatches(run: Run, now: Present) -> list[str]:
 
     def facts(side: Run | Present) -> dict[str, object]:
         workload = {name: getattr(side.settings, name) for name in ("size", "pretrained", "data")}
+        if run.settings.dry_run:
+            return workload
         if run.settings.import_rules or now.settings.import_rules:
             cpu = {"cpu": " ".join(side.host.cpu.split())} if run.host.cpu and now.host.cpu else {}
             return {"devices": milabench_rules.devices(side.hardware), **cpu, **workload}

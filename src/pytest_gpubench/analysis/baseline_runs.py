@@ -30,12 +30,20 @@ class Source(Struct, frozen=True):
     """The cases to take from the run; None for all."""
 
 
-def read_measured(path: Path) -> Run:
+def read_comparable(path: Path, dry_run: bool | None = None) -> Run:
+    """A run that a gate can use. `dry_run` says which kind it must be, if that is known."""
     run = store.read_run(path)
     if run.settings.smoke:
         raise UserError(f"{path} was run with --benchmark-disable, and measured nothing")
-    if run.settings.dry_run:
-        raise UserError(f"{path} is a dry run: it holds predictions, and measured nothing")
+    if run.settings.dry_run and dry_run is False:
+        raise UserError(f"{path} is a dry run, which only the gate of another dry run can use")
+    if dry_run and not run.settings.dry_run:
+        raise UserError(
+            f"{path} was timed, so a dry run cannot be compared with it; record a baseline with "
+            "--gpubench-dry-run --gpubench-json"
+        )
+    if any(case.prediction and not case.work for case in run.cases):
+        raise UserError(f"{path} is a dry run of a release that counted no work; record it again")
     return run
 
 
@@ -88,4 +96,4 @@ def _is_usable(run: Run) -> bool:
     if run.gate and verdict.gate_fails(run.cases, run.gate):
         return False
     suspect = any(case.comparison and sequence.looks_worse(case.comparison) for case in run.cases)
-    return run.complete and not suspect and any(map(verdict.measurement_of, run.cases))
+    return run.complete and not suspect and any(map(verdict.has_figures, run.cases))

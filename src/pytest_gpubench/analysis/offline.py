@@ -31,6 +31,8 @@ def compare(
     rules = verdict.Rules(tolerance, memory_tolerance, sum(map(base.passed, replicas)))
 
     def judged(case: CaseResult) -> Comparison | None:
+        if case.work and case.outcome == "ok":
+            return base.compare_work(case, case.work, rules)
         measured = verdict.measurements_of(case)
         if measured:
             return sequence.advised(base.compare(case, measured, rules), paired=False)

@@ -16,6 +16,7 @@ from pytest_gpubench.analysis.score import row_of
 from pytest_gpubench.analysis.stats import shift
 from pytest_gpubench.analysis.stats.shift import Shift
 from pytest_gpubench.results.record import (
+    NOT_PREDICTABLE,
     CaseResult,
     CaseSpec,
     Change,
@@ -76,6 +77,11 @@ def measurement_of(case: CaseResult) -> Measurement | None:
     )
 
 
+def has_figures(case: CaseResult) -> bool:
+    """Whether a case passed with a rate, or with counted work."""
+    return bool(measurement_of(case) or (case.outcome == "ok" and case.work))
+
+
 def measurements_of(case: CaseResult) -> tuple[Measurement, ...]:
     """The measurements to judge a case by: its repeats, or else its only one.
 
@@ -116,6 +122,12 @@ def of_runs(
 
 def of_unmeasured(case: CaseResult, passed_before: bool) -> Comparison | None:
     """The verdict on a case that has no figure now; None if the baseline has none either."""
+    reason = case.reason or ""
+    if reason.startswith(NOT_PREDICTABLE):
+        why = reason.removeprefix(f"{NOT_PREDICTABLE}: ")
+        if passed_before:
+            return Comparison(verdict="missing", reason=f"it can no longer be counted: {why}")
+        return Comparison(verdict="uncounted", reason=why)
     if not passed_before:
         return None
     if case.outcome == "skipped":
@@ -137,6 +149,7 @@ def of_other_unit(before: CaseSpec, case: CaseSpec) -> Comparison | None:
 def blank_of(case: CaseResult) -> CaseResult:
     """The record of a baseline's case in a run that no longer has it."""
     unmeasured = replace(case, replicas=(), notes=(), sources={}, repeats=(), duration_s=0.0)
+    unmeasured = replace(unmeasured, prediction=None, work=None)
     return replace(unmeasured, outcome="skipped", reason=GONE, comparison=None)
 
 

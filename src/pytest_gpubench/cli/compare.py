@@ -85,18 +85,19 @@ def _judged(given: argparse.Namespace) -> Run:
         options.DEFAULT_TOLERANCE if text is None else values.tolerance(text)
         for text in (given.tolerance, given.memory_tolerance)
     )
-    new = baseline_runs.read_measured(given.new)
+    new = baseline_runs.read_comparable(given.new)
 
     def is_earlier(run: Run) -> bool:
         """Whether a run came before the new one, which a folder may hold under another name."""
-        return run.started_at <= new.started_at and run.cases != new.cases
+        is_alike = run.settings.dry_run == new.settings.dry_run
+        return is_alike and run.started_at <= new.started_at and run.cases != new.cases
 
     sources = [source for name in given.base for source in baseline_runs.named(name, is_earlier)]
     sources = [source for source in sources if Path(source.path).resolve() != given.new.resolve()]
     if not sources:
         raise UserError(f"{given.new} cannot be its own baseline")
     return offline.compare(
-        Baseline(sources),
+        Baseline(sources, new.settings.dry_run),
         new,
         tolerance,
         memory_tolerance,

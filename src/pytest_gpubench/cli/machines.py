@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_gpubench.analysis import differences
-from pytest_gpubench.analysis.baseline_runs import read_measured
+from pytest_gpubench.analysis.baseline_runs import read_comparable
 from pytest_gpubench.analysis.side_by_side import standing_of
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.base.files import write_report
@@ -26,7 +26,7 @@ def side_by_side(
         if path.is_dir():
             raise UserError(f"{path} is a folder; --machines takes one run for each machine")
         values.check_distinct({"a run": path, "--html": page})
-    runs = [read_measured(path) for path in paths]
+    runs = [read_comparable(path, dry_run=False) for path in paths]
     mismatches = _mismatches(paths, runs, allow_mismatch)
     view = SideBySide(paths, runs, standing_of(runs), prices, mismatches)
     machine_counts = [sum(case is not None for case in m.cases) for m in view.standing.matches]

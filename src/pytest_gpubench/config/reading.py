@@ -92,11 +92,11 @@ def _read(config: pytest.Config, name: str, declared: Declaration) -> object:
 
 
 def _with_one_gate(options: Options, config: pytest.Config) -> Options:
-    """The command line's gate replaces the ini file's. A run that measures nothing has none."""
+    """The command line's gate replaces the ini file's, and so does its --gpubench-dry-run."""
     typed = {name for name in ("compare", "against") if config.getoption(f"gpubench_{name}")}
     if any(config.getoption(name, False) for name in _ONLY_LOOKING):
         return replace(options, compare=(), against=None, pretrained=None)
-    if options.dry_run and not typed:
+    if config.getoption("gpubench_dry_run") and not typed:
         return replace(options, compare=(), against=None)
     if typed == {"compare"}:
         options = replace(options, against=None)
@@ -125,7 +125,6 @@ def _check_clashes(options: Options) -> None:
             "--gpubench-resume": options.resume,
             "--benchmark-disable": options.smoke,
             "--benchmark-skip": options.skip,
-            "--gpubench-dry-run": options.dry_run,
         }
         refuse("the gate measures every case afresh, so it cannot go with {}", unmeasured)
         refuse("the gate starts each case many times, so give {} a run of its own", extras)

@@ -14,7 +14,7 @@ from pytest_gpubench.analysis.baseline_runs import Source
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.cases.plan import make_plan
 from pytest_gpubench.config.options import Options
-from pytest_gpubench.gate import environment, git, paired
+from pytest_gpubench.gate import counted, environment, git, paired
 from pytest_gpubench.gate.against import AgainstJudge
 from pytest_gpubench.gate.checkout import Checkout, check_out
 from pytest_gpubench.gate.environment import Environment
@@ -42,7 +42,8 @@ def judge_for(settled: object, config: pytest.Config, executor: Executor) -> Jud
     base: _Base = msgspec.convert(settled, type=_Base)
     if isinstance(base, list):
         return StoredJudge(executor, config.rootpath, base)
-    return AgainstJudge(executor, config, base, paired.compare)
+    method = counted.compare if executor.plan.options.dry_run else paired.compare
+    return AgainstJudge(executor, config, base, method)
 
 
 def _other_side(config: pytest.Config, name: str) -> Checkout | Environment:

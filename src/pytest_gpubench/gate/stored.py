@@ -42,12 +42,19 @@ def choose_runs(plan: Plan, root: Path) -> list[Source]:
             run, _now(plan, plan.hardware, host)
         )
 
+    def is_alike(run: Run) -> bool:
+        return run.settings.dry_run == options.dry_run
+
     sources: list[Source] = []
     for name in options.compare:
         latest = LATEST.fullmatch(name)
         if not latest:
-            sources += baseline_runs.named(name)
+            sources += baseline_runs.named(name, is_alike)
             continue
+        if options.dry_run:
+            raise UserError(
+                "dry runs are not stored, so none is the latest; give a file of --gpubench-json"
+            )
         found = baseline_runs.latest(store.folder_of(root), int(latest[1] or 1), fits)
         if not found:
             raise UserError(
@@ -55,7 +62,7 @@ def choose_runs(plan: Plan, root: Path) -> list[Source]:
                 f"replicas that {baseline_runs.USABLE}; run once without the gate"
             )
         sources += found
-    _mismatches(Baseline(sources), plan, plan.hardware, host)
+    _mismatches(Baseline(sources, options.dry_run), plan, plan.hardware, host)
     if options.json and options.json.resolve() in (Path(s.path).resolve() for s in sources):
         raise UserError(f"--gpubench-json would overwrite {options.json}; give it another name")
     return sources
@@ -64,7 +71,7 @@ def choose_runs(plan: Plan, root: Path) -> list[Source]:
 class StoredJudge:
     def __init__(self, executor: Executor, root: Path, sources: Sequence[Source]) -> None:
         self._executor, self._plan, self._root = executor, executor.plan, root
-        self._baseline = Baseline(sources)
+        self._baseline = Baseline(sources, self._plan.options.dry_run)
         self._budget = sequence.budget_of(self._plan.options.budget, self._plan.sweep.size)
         self._cases = 1
         self._renamed: list[str] = []
@@ -103,6 +110,9 @@ class StoredJudge:
         options, case = self._plan.options, target.spec
         rules = verdict.Rules(options.tolerance, options.memory_tolerance, self._cases)
         first = self._executor.run(target)
+        work = first.result.work
+        if work and first.outcome == "ok":
+            return Judged(first, self._baseline.compare_work(case, work, rules))
         measured = verdict.measurement_of(first.result)
         if measured is None:
             return Judged(first)

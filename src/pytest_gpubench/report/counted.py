@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_gpubench.analysis.work_counts import COST, COUNTS, traffic
+from pytest_gpubench.analysis.work_counts import COST, COUNTS, PAID, traffic, waits
 from pytest_gpubench.base.text import UNKNOWN, amount, amount_of_bytes, short
 from pytest_gpubench.report.facts import Names
 from pytest_gpubench.report.layout import Table, left, right
@@ -10,7 +10,7 @@ from pytest_gpubench.results.record import Comparison, Counts, Run, WorkChange
 
 GATE_COLUMNS = (
     *left("bench", "verdict"),
-    *right("work", "traffic", "launches", "memory", "waits", "blocking", "collectives"),
+    *right("work", "traffic", "launches", "memory", "waits", "collectives"),
 )
 UNSEEN = "This gate counts work. It cannot see a slower kernel, a slower loader or slower Python."
 
@@ -19,7 +19,7 @@ def gate_cells(comparison: Comparison) -> list[str]:
     """The cells after a case's name and verdict."""
     work = comparison.work
     shares = [_share(work.get(name)) for name in ("work", "traffic", "launches", "memory")]
-    numbers = [_numbers(work.get(name)) for name in ("waits", "blocking_copies", "collectives")]
+    numbers = [_numbers(work.get(name)) for name in ("waits", "collectives")]
     return [*shares, *numbers]
 
 
@@ -30,10 +30,10 @@ def explanation(comparison: Comparison) -> list[str]:
         for name, change in comparison.work.items()
         if name != COST and change.verdict == comparison.verdict != "unchanged"
     ]
-    paid = [_phrase(n, change) for n, change in comparison.work.items() if change.verdict == "paid"]
+    paid = [_phrase(n, change) for n, change in comparison.work.items() if change.verdict == PAID]
     if paid and COST in comparison.work:
         whole = _share(comparison.work[COST])
-        phrases.append(f"that pays for {' and '.join(paid)}, with {whole} on the whole")
+        phrases.append(f"{whole} on the whole, which pays for {', '.join(paid)}")
     return phrases
 
 
@@ -41,10 +41,10 @@ def table(run: Run, names: Names) -> Table:
     """The counts of each case of a dry run."""
     columns = [
         *left("bench", "FLOP"),
-        *right("traffic", "launches", "waits", "copies", "blocking", "collectives", "bytes"),
+        *right("traffic", "launches", "waits", "copies", "collectives", "bytes"),
     ]
     counted = [(case, case.work.total) for case in run.cases if case.work]
-    compiles = any(counts.compiled_launches or counts.graph_breaks for _, counts in counted)
+    compiles = any(counts.has_compiled_code for _, counts in counted)
     if compiles:
         columns += right("breaks", "recompiles")
     rows = [[names[case.id], *_cells(counts)][: len(columns)] for case, counts in counted]
@@ -56,7 +56,7 @@ def _cells(counts: Counts) -> list[str]:
     return [
         ", ".join(f"{amount(flop)} {arithmetic}" for arithmetic, flop in by_size) or "0",
         amount_of_bytes(traffic(counts)),
-        *map(short, (counts.launches, counts.waits, counts.copies, counts.blocking_copies)),
+        *map(short, (counts.launches, waits(counts), counts.copies)),
         short(counts.collectives),
         amount_of_bytes(counts.collective_bytes),
         *map(short, (counts.graph_breaks, counts.recompilations)),

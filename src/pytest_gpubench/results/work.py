@@ -28,9 +28,12 @@ class Counts(Struct, kw_only=True, omit_defaults=True):
     bytes_written: float = 0.0
     launches: float = 0.0
     """Operators that run on the device. Views are not among them."""
-    casts: float = 0.0
     compiled_launches: float = 0.0
-    """These two are among the launches."""
+    """Those of the launches that torch.compile has captured."""
+    fused_operators: float = 0.0
+    """Elementwise operators in compiled code, which count as no launch and no bytes."""
+    casts: float = 0.0
+    """Those of the launches that only change a tensor's type."""
     waits: float = 0.0
     """For the device, to read a value or to synchronise."""
     copies: float = 0.0
@@ -49,6 +52,10 @@ class Counts(Struct, kw_only=True, omit_defaults=True):
     graph_breaks: float = 0.0
     recompilations: float = 0.0
     """These two are totals for the run."""
+
+    @property
+    def has_compiled_code(self) -> bool:
+        return bool(self.compiled_launches or self.fused_operators or self.graph_breaks)
 
 
 class LineWork(Struct, frozen=True, kw_only=True):

@@ -228,7 +228,9 @@ def test_inputs_that_change_their_shape_are_traced_until_they_repeat(result):
 
 def test_what_was_assumed_is_said(result):
     assert "cudnn.benchmark" in result.case("tuned")["notes"][0]
-    assert result.case("compiled")["notes"] == ["predicted as if it were not compiled"]
+    assert result.case("compiled")["notes"] == [
+        "predicted without the fusion of compiled operators"
+    ]
     assert "made up" in result.case("by_hand")["notes"][0]
     assert result.case("teardown")["notes"] == ["put nothing on the device"]
     assert result.case("teardown")["outcome"] == "ok"
@@ -249,7 +251,6 @@ def test_a_prediction_is_labelled_and_never_scored_stored_or_a_baseline(folder, 
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
-        ("--gpubench-against=HEAD", "cannot go with --gpubench-dry-run"),
         ("--gpubench-batch-size=auto", "a dry run measures nothing"),
         ("--gpubench-memory-limit=500MiB", "leaves nothing beside a GPU's context"),
     ],

@@ -31,7 +31,7 @@ class FlopCount:
         self.total = 0
         self.is_partial = False
         """Whether a step had work with no formula, which is then often most of the work."""
-        self._counter = flop_counter_of_totals(_formulas())
+        self._counter = flop_counter_of_totals(formulas())
         self._depth = 0
 
     @contextmanager
@@ -66,14 +66,15 @@ class FlopCount:
                 self.total -= self._counter.get_total_flops()
 
 
-def _formulas() -> dict[Any, Any]:
+def formulas() -> dict[Any, Any]:
+    """The formulas that replace torch's own, or that torch lacks. Each takes shapes."""
     aten = torch.ops.aten
-    formulas: dict[Any, Any] = {aten.convolution_backward: _convolution_backward}
+    own: dict[Any, Any] = {aten.convolution_backward: _convolution_backward}
     # torch has no formula for the CPU's kernel, and up to 2.11 its others refuse grouped queries.
     for kernel in _ATTENTION_KERNELS:
-        formulas[getattr(aten, kernel)] = _attention
-        formulas[getattr(aten, f"{kernel}_backward")] = _attention_backward
-    return formulas
+        own[getattr(aten, kernel)] = _attention
+        own[getattr(aten, f"{kernel}_backward")] = _attention_backward
+    return own
 
 
 def _attention(query: list[int], key: list[int], value: list[int], *_: object, **__: object) -> int:

@@ -6,7 +6,8 @@ The process ends with its case, so nothing here is undone.
 from __future__ import annotations
 
 import ctypes
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _foreach_utils
 
 from pytest_gpubench.rank.predict import card, kernels
+from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.storages import Storages
 
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
@@ -28,15 +30,15 @@ _XLA, _META = 9, 14
 _LIBRARIES: list[torch.library.Library] = []
 
 
-def install(storages: Storages) -> None:
+def install(storages: Storages, counter: StepCounter) -> None:
     _guard_nothing()
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
     _make_fakes_look_real()
-    _decide_without_values()
+    _decide_without_values(counter)
     _let_tensors_move(storages)
     _choose_cudas_kernels()
-    _stand_in_for_ddp(storages)
+    _stand_in_for_ddp(storages, counter)
 
 
 def _guard_nothing() -> None:
@@ -59,23 +61,14 @@ def _make_fakes_look_real() -> None:
     for name in ("device", "is_cuda"):
         setattr(DTensor, name, property(attrgetter(f"_local_tensor.{name}")))
 
-    def numpy(tensor: FakeTensor, *, force: bool = False) -> Any:
-        if tensor.is_cuda and not force:
-            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu()")
-        return torch.Tensor.numpy(tensor, force=force)
-
-    def text(tensor: FakeTensor, spec: str) -> str:
-        return format(tensor.item() if tensor.ndim == 0 else repr(tensor), spec)
-
-    type.__setattr__(FakeTensor, "numpy", numpy)
-    type.__setattr__(FakeTensor, "__format__", text)
     type.__setattr__(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
 
 
-def _decide_without_values() -> None:
+def _decide_without_values(counter: StepCounter) -> None:
     """Replace two checks of values: trunc_normal_'s redraw, and the fp16 scaler's skip."""
 
     def update(scaler: object, optimizer: Any, state: object, *args: Any, **kwargs: Any) -> Any:
+        counter.add("waits", 1, "the fp16 scaler's check for overflow")
         return optimizer.step(*args, **kwargs)
 
     vars(nn.init)["_no_grad_trunc_normal_"] = lambda tensor, *_, **__: tensor.detach().normal_()
@@ -125,20 +118,46 @@ def _choose_cudas_kernels() -> None:
         library.impl(name, kernel, "AutogradCUDA")
 
 
-def _stand_in_for_ddp(storages: Storages) -> None:
-    """Replace DDP, whose reducer cannot hold fake tensors, by a second copy of the gradients."""
+def _stand_in_for_ddp(storages: Storages, counter: StepCounter) -> None:
+    """Replace DDP, whose reducer cannot hold fake tensors, by a second copy of the gradients.
+
+    All of its buckets count as one collective.
+    """
 
     def start(self: Any, module: nn.Module, *_: object, **options: object) -> None:
         nn.Module.__init__(self)
-        self.module = module
+        self.module, self.require_backward_grad_sync = module, True
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.reduced_bytes = sum(parameter.nbytes for parameter in trained)
+        self.finds_unused = bool(options.get("find_unused_parameters"))
         if not options.get("gradient_as_bucket_view"):
-            self.buckets = [torch.empty_like(p) for p in module.parameters() if p.requires_grad]
+            self.buckets = [torch.empty_like(parameter) for parameter in trained]
             storages.give("gradients", self.buckets)
+
+    @torch._disable_dynamo
+    def count_reduction(self: Any) -> None:
+        reduces = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if reduces and torch.distributed.get_world_size() > 1:
+            counter.add("collectives", 1, "DDP's all-reduce")
+            counter.add("collective_bytes", self.reduced_bytes, "DDP's all-reduce")
+            counter.add("collectives", self.finds_unused, "DDP's find_unused_parameters")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        count_reduction(self)
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self: Any) -> Iterator[None]:
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
 
     members = {
         "__init__": start,
-        "forward": lambda self, *args, **kwargs: self.module(*args, **kwargs),
-        "no_sync": lambda _: nullcontext(),
+        "forward": forward,
+        "no_sync": no_sync,
         "register_comm_hook": card.nothing,
         "train": nn.Module.train,
     }

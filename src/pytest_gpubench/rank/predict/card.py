@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from inspect import isroutine
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.timeline import Timeline
 
 _NAME = "imagined CUDA GPU"
 _AMPERE = (8, 0)
 _IDLE = (
-    "_lazy_init", "init", "set_device", "synchronize", "reset_peak_memory_stats", "set_rng_state",
+    "_lazy_init", "init", "set_device", "reset_peak_memory_stats", "set_rng_state",
     "manual_seed", "manual_seed_all", "seed", "seed_all",
 )  # fmt: skip
 _READINGS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -32,15 +34,37 @@ def gives(value: object) -> Any:
     return lambda *_, **__: value
 
 
-def answer(timeline: Timeline, invent: Callable[..., float], memory_bytes: int) -> None:
+def _replace(module: ModuleType, **members: Any) -> None:
+    """Give each name a function of its own, since the compiler has a rule for each function."""
+
+    def own(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: function(*args, **kwargs)
+
+    for name, member in members.items():
+        vars(module)[name] = own(member) if isroutine(member) else member
+
+
+def answer(
+    timeline: Timeline, counter: StepCounter, invent: Callable[..., float], memory_bytes: int
+) -> None:
     """`invent` gives a number that only a real card would know."""
 
+    def waiting(call: str) -> Any:
+        # The compiler would trace the counting.
+        return torch._disable_dynamo(lambda *_, **__: counter.add("waits", 1, call))
+
+    def empty_cache() -> None:
+        counter.add("waits", 1, "empty_cache()")
+        timeline.empty_cache()
+
     class Event(StandIn):
-        __init__ = record = wait = synchronize = nothing
+        __init__ = record = wait = nothing
+        synchronize = waiting("Event.synchronize()")
         query, elapsed_time = gives(True), staticmethod(invent)
 
     class Stream(StandIn):
-        wait_stream = wait_event = synchronize = nothing
+        wait_stream = wait_event = nothing
+        synchronize = waiting("Stream.synchronize()")
         record_event, is_capturing = gives(Event()), gives(False)
         __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
@@ -64,11 +88,14 @@ def answer(timeline: Timeline, invent: Callable[..., float], memory_bytes: int) 
         "is_available": gives(True),
         "device_count": gives(1),
         "current_stream": lambda *_, **__: streams[timeline.stream],
-        "empty_cache": timeline.empty_cache,
+        "empty_cache": empty_cache,
+        "synchronize": waiting("synchronize()"),
         **dict.fromkeys(_READINGS, invent),
     }
-    vars(torch.cuda).update(
-        dict.fromkeys(_IDLE, nothing) | shared,
+    _replace(
+        torch.cuda,
+        **dict.fromkeys(_IDLE, nothing),
+        **shared,
         Event=Event,
         Stream=Stream,
         stream=on,
@@ -88,13 +115,13 @@ def answer(timeline: Timeline, invent: Callable[..., float], memory_bytes: int) 
     )
     # These would format a stack trace for each module that is seeded.
     for other in (torch.xpu, torch.mtia):
-        vars(other)["manual_seed_all"] = nothing
+        _replace(other, manual_seed_all=nothing)
     vars(torch.cuda.amp.common)["amp_definitely_not_available"] = gives(False)
-    vars(torch.cuda.nvtx).update(range_push=nothing, range_pop=nothing, range=gives(nullcontext()))
-    vars(torch.accelerator).update(
-        shared,
+    _replace(torch.cuda.nvtx, range_push=nothing, range_pop=nothing, range=gives(nullcontext()))
+    _replace(
+        torch.accelerator,
+        **shared,
         current_accelerator=gives(torch.device("cuda")),
         current_device_index=gives(0),
         set_device_index=nothing,
-        synchronize=nothing,
     )

@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import traceback
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
@@ -15,16 +17,25 @@ from torch._subclasses import fake_tensor
 
 from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.protocol.messages import Assignment
+from pytest_gpubench.rank.measure.errors import Enough
 from pytest_gpubench.rank.measure.loop import Loop
-from pytest_gpubench.rank.predict import absent_gpu, card
+from pytest_gpubench.rank.predict import absent_gpu, card, kernels, reading
+from pytest_gpubench.rank.predict.compiler import Compiler
+from pytest_gpubench.rank.predict.origins import Origins
+from pytest_gpubench.rank.predict.shadow_values import shadow_of
+from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.storages import Storages
 from pytest_gpubench.rank.predict.timeline import Timeline
 from pytest_gpubench.rank.predict.tracer import Tracer
+from pytest_gpubench.rank.predict.unknown import DecidesByValue, UnknownCount
+from pytest_gpubench.rank.predict.update_steps import UpdateSteps
 from pytest_gpubench.results.record import NOT_PREDICTABLE
 
 # The optimizer's state is made at the end of the first.
 _STEPS = 2
 _MOST_STEPS_FOR_SHAPES = 16
+_MOST_STEPS_FOR_UPDATES = 32
+_CYCLES_FOR_GROWTH = 2
 _BY_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 _NEEDS_REALITY = re.compile(
@@ -50,52 +61,94 @@ class DryLoop(Loop):
 
     def start(self) -> None:
         """Make the process use fake tensors from now on."""
-        self._timeline, self._compiles, self._started = Timeline(), False, True
+        given = self._assignment
+        self._timeline, self._started = Timeline(), True
         self._storages = Storages(self._timeline)
-        self._tracer = Tracer(self._timeline, self._storages)
-        absent_gpu.install(self._storages)
-        card.answer(self._timeline, self._tracer.invent, self._assignment.memory_limit or 80 << 30)
+        counter = self._counter = StepCounter(self._timeline, Origins(self.lines), given.world_size)
+        self._tracer = Tracer(self._timeline, self._storages, counter)
+        absent_gpu.install(self._storages, counter)
+        card.answer(self._timeline, counter, self._tracer.invent, given.memory_limit or 80 << 30)
+        readers = reading.install(counter, self._tracer.invent)
+        own = [Tracer.__torch_dispatch__, *kernels.OWN_CHOICES.values(), *Storages.hooks()]
+        self._compiler = Compiler(counter, hidden=[*own, *readers])
+        self._compiler.install()
         self._updates.watch()
         # copy.deepcopy asks for it, and does no harm.
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         self._storages.watch()
-        torch.compiler.set_stance("force_eager")
-        vars(torch)["compile"] = self._not_compiled
         self._tracer.__enter__()  # type: ignore[no-untyped-call,unused-ignore]
         # A loader's workers make real batches.
         os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "is_off", True))
 
-    def _not_compiled(self, model: Any = None, **_: object) -> Any:
-        self._compiles = True
-        return self._not_compiled if model is None else model
-
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         self._tf32.restore()
         self._state, self._tunes_cudnn = "running", torch.backends.cudnn.benchmark
+        self._update_steps = UpdateSteps(lambda: self._counter.done)
+        self.items.discard()
         try:
-            done = yield from self._until_shapes_repeat()
-            yield from self._until_updated(done)
+            yield from self._until_shapes_repeat()
+            yield from self._until_updates_repeat()
+            counted = self._update_steps.whole_cycles(self._counter.done)
+            yield from self._until_steady(self._update_steps.cycle)
+            self.summary.set_case(work=self._counter.work(counted))
         finally:
             self._storages.name_roles()
+        raise Enough
 
-    def _until_shapes_repeat(self) -> Generator[int, None, int]:
-        """Step until no input has a new shape, which may raise the peak. Returns the count."""
+    def _step(self) -> Iterator[int]:
+        self.step, self._knows_items = self._counter.done, True
+        self._counter.begin_step()
+        yield self.step
+        self.items.end_step()
+        tally = self.items.take()
+        self._counter.end_step(tally.counted + tally.assumed if self._knows_items else None)
+
+    def _until_shapes_repeat(self) -> Iterator[int]:
+        """Step until no input has a new shape, which may raise the peak."""
         shapes = self._tracer.input_shapes
-        for step in range(_MOST_STEPS_FOR_SHAPES):
+        for _ in range(_MOST_STEPS_FOR_SHAPES):
             known = len(shapes)
-            yield step
-            if step + 1 >= _STEPS and len(shapes) == known:
-                return step + 1
+            yield from self._step()
+            if self._counter.done >= _STEPS and len(shapes) == known:
+                return
         self.notes.append(
             f"its inputs still had new shapes after {_MOST_STEPS_FOR_SHAPES} steps, "
             "so a longer run may need more memory"
         )
-        return _MOST_STEPS_FOR_SHAPES
+
+    def _until_updates_repeat(self) -> Iterator[int]:
+        """Step until each optimizer has updated twice. Memory peaks only after an update."""
+        while self._updates.are_due():
+            if self._counter.done >= _MOST_STEPS_FOR_UPDATES:
+                done = self._counter.done
+                self.notes.append(f"an optimizer had not stepped twice after {done} steps")
+                return
+            yield from self._step()
+
+    def _until_steady(self, cycle: int) -> Iterator[int]:
+        """Step on while the compiler is still at work, or memory may be growing."""
+        counter, compiler = self._counter, self._compiler
+        while compiler.last_step == counter.done - 1 and counter.done < _MOST_STEPS_FOR_SHAPES:
+            yield from self._step()
+        # The compiler would try to compile the function that watches.
+        watching = nullcontext if compiler.is_used else counter.kept.watching_lists
+        if counter.kept.may_grow(cycle):
+            with watching():
+                for _ in range(_CYCLES_FOR_GROWTH * cycle):
+                    yield from self._step()
+                    counter.kept.collect_garbage()
 
     def count(self, items: Any) -> None:
+        known = shadow_of(items) if isinstance(items, torch.Tensor) else items
+        if known is None or isinstance(known, UnknownCount):
+            self._knows_items = False
+        else:
+            self.items.count(int(known.sum() if isinstance(known, torch.Tensor) else known))
+
+    def note_loss(self, loss: Any) -> None:
         pass
 
-    note_loss = note_wait = note_scale = count  # type: ignore[assignment]
+    note_wait = note_scale = note_loss  # type: ignore[assignment]
 
     def salvage(self) -> None:
         pass
@@ -106,7 +159,10 @@ class DryLoop(Loop):
         self.summary.set_case(prediction=prediction)
         caveats = {
             "read numbers from the device, which were made up": self._tracer.invented_values,
-            "predicted as if it were not compiled": self._compiles,
+            "predicted without the fusion of compiled operators": self._compiler.is_used,
+            "has code that a dry run cannot compile, so graph breaks there are not counted": (
+                self._compiler.has_failed
+            ),
             "predicted without the trial workspaces of cudnn.benchmark": self._tunes_cudnn,
             "put nothing on the device": not prediction.peak_memory_mib,
         }
@@ -118,7 +174,8 @@ class DryLoop(Loop):
         made_up = self._tracer.invented_values and isinstance(error, AssertionError)
         reason = "it checks numbers that it read from the device" if made_up else _obstacle(error)
         if reason:
-            pytest.skip(f"{NOT_PREDICTABLE}: {reason}")
+            line = self._counter.origins.of_stack(traceback.extract_tb(error.__traceback__))
+            pytest.skip(f"{NOT_PREDICTABLE}: {reason}{f', at {line}' if line else ''}")
 
 
 def _obstacle(error: BaseException) -> str | None:
@@ -127,6 +184,8 @@ def _obstacle(error: BaseException) -> str | None:
     while cause:
         if isinstance(cause, _BY_VALUES):
             return f"it depends on the values in a tensor ({cause.func})"
+        if isinstance(cause, DecidesByValue) or UnknownCount.__name__ in str(cause):
+            return "it depends on the values in a tensor (.item())"
         if isinstance(cause, _NO_KERNEL):
             return f"torch cannot trace {getattr(cause, 'func', cause)}"
         # The text of a failed assertion quotes the benchmark's own code.

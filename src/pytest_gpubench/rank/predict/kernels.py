@@ -62,9 +62,20 @@ def dropout(tensor: torch.Tensor, p: float, train: bool) -> Any:
     return aten.native_dropout(tensor, p, train)[0]
 
 
+def linear(tensor: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """CUDA's linear layer, which adds the bias within the product if the input is contiguous."""
+    # A DTensor that is split along the sequence cannot be flattened.
+    is_whole = type(tensor) is FakeTensor and tensor.ndim > 2 and tensor.is_contiguous()
+    if is_whole and bias is not None and bias.ndim == 1:
+        rows = torch.addmm(bias, tensor.flatten(0, -2), weight.t())
+        return aten._unsafe_view(rows, (*tensor.shape[:-1], len(bias)))
+    return aten.linear.default._op_dk(_COMPOSITE, tensor, weight, bias)
+
+
 OWN_CHOICES: dict[str, Callable[..., Any]] = {
     "aten::scaled_dot_product_attention": attention,
     "aten::dropout": dropout,
+    "aten::linear": linear,
 }
 
 

@@ -5,6 +5,7 @@ Such a tensor has a real copy on the host, its shadow, if all the tensors that i
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -54,6 +55,29 @@ def run(
             )
     _forget_written(func, args, kwargs)
     return result
+
+
+def if_finite(func: Any, args: Any) -> bool | None:
+    """What a test for NaN or infinity gives in a step that has neither. None for other operations.
+
+    `isfinite` comes as `x == x` and `x.abs() != inf`.
+    """
+    if func in (aten.isnan.default, aten.isinf.default):
+        found = False
+    elif func in (aten.eq.Tensor, aten.ne.Tensor) and args[0] is args[1]:
+        found = func is aten.eq.Tensor
+    elif func is aten.ne.Scalar and args[1] == math.inf:
+        found = True
+    else:
+        return None
+    return found if shadow_of(args[0]) is None else None
+
+
+def filled(tensor: torch.Tensor, value: bool) -> torch.Tensor:
+    """The fake tensor, with a shadow that has one value throughout."""
+    shadow = torch.tensor(value, device="cpu").expand(tensor.shape)
+    vars(tensor)["shadow"] = shadow.contiguous() if _deserves_shadow(tensor) else shadow
+    return tensor
 
 
 def shadow_of(tensor: torch.Tensor) -> torch.Tensor | None:

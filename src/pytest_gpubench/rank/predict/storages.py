@@ -45,6 +45,11 @@ class Storages:
 
         torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
 
+    @classmethod
+    def hooks(cls) -> list[Any]:
+        """The functions that run amid the benchmark's own code."""
+        return [cls._before_forward, cls._before_update, cls._after_update, cls._forget]
+
     def see(self, tensor: FakeTensor) -> None:
         kind = tensor.fake_device.type
         if tensor.layout == torch.strided and kind != "meta":
@@ -77,6 +82,8 @@ class Storages:
                     known[0].role = role
 
     def _before_forward(self, module: nn.Module, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         if module not in self._modules:
             self._modules.add(module)
         self._give_parameters([p for p in module._parameters.values() if p is not None])
@@ -87,9 +94,13 @@ class Storages:
         self.give("gradients", (p.grad for p in parameters if p.is_leaf))
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         self._give_parameters([p for group in optimizer.param_groups for p in group["params"]])
         self._role = "optimizer"
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         self._role = "activations"
         self.give("optimizer", (v for state in optimizer.state.values() for v in state.values()))

@@ -7,7 +7,6 @@ as weights. Other host tensors are real: constructors, samplers and optimizers r
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpubench.rank.predict import kernels, shadow_values
+from pytest_gpubench.rank.predict import kernels, operators, shadow_values
+from pytest_gpubench.rank.predict.operators import tensors_in
 from pytest_gpubench.rank.predict.repeats import Repeats
+from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.storages import Storages
 from pytest_gpubench.rank.predict.timeline import Timeline
 
@@ -31,26 +32,31 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, timeline: Timeline, storages: Storages) -> None:
+    def __init__(self, timeline: Timeline, storages: Storages, counter: StepCounter) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self.invented_values = False
         self.is_off = False
         self.input_shapes: set[tuple[int, ...]] = set()
         """The shapes of all tensors that have been copied from the host to the device."""
-        self._timeline, self._storages = timeline, storages
+        self._storages, self._counter = storages, counter
         self._kernels = kernels.Workspaces(timeline)
-        self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # It would compute with small constants for real, on the GPU. Shadow values do that.
-        vars(self._fake)["may_turn_const"] = lambda _: False
-        self._repeats = Repeats(self._fake)
+        vars(self.fake_mode)["may_turn_const"] = lambda _: False
+        self._repeats = Repeats(self.fake_mode)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """A dry run compiles nothing, and hiding from the compiler would slow every operation."""
+        """torch's way to hide from the compiler slows every operation. `Compiler` has another."""
         return False
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Without this, the compiler would leave all code alone."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _DEVICE_OF and getattr(args[0], "fake_mode", None) is self._fake:
+        if func is _DEVICE_OF and getattr(args[0], "fake_mode", None) is self.fake_mode:
             return _IN_CPP if args[0].is_cuda else args[0].fake_device
         kwargs = kwargs or {}
         if kwargs.get("device") == _IN_CPP:
@@ -62,7 +68,9 @@ class Tracer(TorchDispatchMode):
         # DTensor works out shapes under a fake mode of its own.
         if self.is_off or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
-        tensors = list(_tensors((args, tuple(kwargs.values()))))
+        tensors = list(tensors_in((args, tuple(kwargs.values()))))
+        if operators.is_collective(func):
+            self._counter.collective(func, args)
         if _is_real(tensors, args, kwargs):
             kwargs.pop("pin_memory", None)
             return func(*args, **kwargs)
@@ -70,8 +78,12 @@ class Tracer(TorchDispatchMode):
             with self:
                 return kernels.decompose(func, args, kwargs)
         kernels.check(func, args)
+        self._counter.before(func, tensors)
         result = self._on_fakes(func, tensors, args, kwargs)
-        for tensor in _tensors((result,)):
+        outputs = list(tensors_in((result,)))
+        if any(tensor.is_cuda for tensor in (*tensors, *outputs)):
+            self._counter.after(func, args, kwargs, result)
+        for tensor in outputs:
             if isinstance(tensor, FakeTensor):
                 self._storages.see(tensor)
         self._kernels.after(func, args, result)
@@ -81,7 +93,10 @@ class Tracer(TorchDispatchMode):
 
     def _on_fakes(self, func: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
         kwargs.pop("pin_memory", None)
+        finite = shadow_values.if_finite(func, args)
         try:
+            if finite is not None:
+                return shadow_values.filled(self._repeats.run(func, *args, **kwargs), finite)
             return shadow_values.run(self._repeats.run, func, tensors, args, kwargs)
         except DataDependentOutputException:
             # A loss that is read is logged. A count or a condition would decide what runs.
@@ -92,14 +107,6 @@ class Tracer(TorchDispatchMode):
     def invent(self, *_: object, **__: object) -> float:
         self.invented_values = True
         return 1.0
-
-
-def _tensors(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
 
 
 def _changes_nothing(tensor: torch.Tensor, kwargs: Any) -> bool:
