@@ -7,12 +7,10 @@ PACE = """
     import time
 
     def run(gpubench, rate):
-        last = time.perf_counter()
         for _ in gpubench.steps():
+            start = time.perf_counter()
             time.sleep(0.002)
-            now = time.perf_counter()
-            gpubench.count(rate * (now - last))
-            last = now
+            gpubench.count(rate * (time.perf_counter() - start))
 """
 QUICK = ("--gpubench-tolerance=50", "--gpubench-memory-tolerance=500", "--gpubench-steps=20")
 

@@ -175,13 +175,16 @@ def test_the_budget_ends_a_case_that_stays_unclear_and_an_option_fails_it(projec
         import pace
 
         def test_erratic(gpubench):
+            if not os.path.exists("new"):
+                return pace.run(gpubench, 1000)
             with open(os.environ["LOG"], "a") as log:
-                turn = log.tell()
+                pair = log.tell()
                 log.write("x")
-            pace.run(gpubench, 10 ** [3, 3, 1, 3, 2, 3][turn])
+            pace.run(gpubench, 10 ** [3, 3, 5, 4][pair])
     """
     project.write("pace.py", PACE).bench(source).env["LOG"] = str(project.path / "log")
     commit(project.path)
+    project.write("new", "")
     for options, code in (([], 0), (["--gpubench-fail-inconclusive"], 1)):
         result = against(project.write("log", ""), "--gpubench-budget=0.01", *options)
         assert (result.code, verdicts(result)) == (code, {"erratic": "inconclusive"})

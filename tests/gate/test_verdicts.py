@@ -192,12 +192,14 @@ def test_github_gets_the_summary_and_annotations(gated):
     assert all(re.search(r",file=test_bench.py,line=\d+::", line) for line in errors)
 
 
-def test_the_sides_alternate_in_fresh_processes(gated):
+def test_each_measurement_has_fresh_processes(gated):
     sides, pids = zip(*map(str.split, gated.log.splitlines()), strict=True)
     assert len(set(pids)) == len(pids)
-    expected = "1001" * len(sides) if gated.mode == "against" else "1" * len(sides)
-    assert "".join(sides) == expected[: len(sides)]
-    assert len(sides) >= (6 if gated.mode == "against" else 1)
+    if gated.mode == "against":
+        pairs = gated.case("same")["comparison"]["new_count"]
+        assert sides.count("0") == sides.count("1") == pairs + 1 > 3
+    else:
+        assert set(sides) == {"1"}
 
 
 def test_the_checkout_is_left_as_it_was(gated):

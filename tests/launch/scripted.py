@@ -143,7 +143,7 @@ class ScriptedRanks:
 
     def __init__(self, replicas, kernel_killed):
         self.now, self.kernel_killed, self.killed_all = 0.0, kernel_killed, False
-        self.scripted = {}
+        self.scripted, self.is_paused = {}, False
         self._scripts = replicas
         self.placements = [
             [placement_of(replica, rank) for rank in range(len(scripts))]
@@ -170,6 +170,12 @@ class ScriptedRanks:
 
     def sample_faster(self):
         pass
+
+    def pause(self):
+        self.is_paused = True
+
+    def resume(self):
+        self.is_paused = False
 
     def is_running(self, rank):
         return self._far_end(rank).exit_code is None
@@ -206,6 +212,7 @@ class _Selector(selectors.DefaultSelector):
 
     def select(self, timeout):
         ranks = self._ranks
+        assert not ranks.is_paused, "the supervisor waits for ranks that are stopped"
         until = ranks.now + timeout
         assert until < _LONGEST_RUN_S, "the supervisor never ended the case"
         while True:
@@ -238,21 +245,29 @@ class Played:
 
 def play(*replicas, timeout_s=100, steps=5, fixed_steps=0, kernel_killed=False, fail_on_leak=False):
     """Run a case to its end. Each replica is a list of scripts, one for each rank."""
-    ranks, case = ScriptedRanks(replicas, kernel_killed), spec(gpus=len(replicas[0]))
-    supervisor = Supervisor(ranks, lambda jobs: None, ranks.clock, _Selector(ranks))
+    ranks = ScriptedRanks(replicas, kernel_killed)
+    supervisor = supervise(ranks, lambda size: Pacer(size, LIMITS["full"], steps, fixed_steps))
     try:
-        for placements in ranks.placements:
-            pacer = Pacer(len(placements), LIMITS["full"], steps, fixed_steps)
-            job = Job([], pacer, LeakWatch(15, clock=ranks.clock), ranks.clock)
-            for placement in placements:
-                output = Output(ranks.label(placement))
-                supervisor.adopt(job, ranks.add(assignment_of(placement, case), output))
         supervisor.run(timeout_s)
     finally:
         supervisor.close()
+    return played(ranks, supervisor, timeout_s, fail_on_leak)
+
+
+def supervise(ranks, new_pacer):
+    supervisor = Supervisor(ranks, lambda jobs: None, ranks.clock, _Selector(ranks))
+    for placements in ranks.placements:
+        job = Job([], new_pacer(len(placements)), LeakWatch(15, clock=ranks.clock), ranks.clock)
+        for placement in placements:
+            assignment = assignment_of(placement, spec(gpus=len(placements)))
+            supervisor.adopt(job, ranks.add(assignment, Output(ranks.label(placement))))
+    return supervisor
+
+
+def played(ranks, supervisor, timeout_s, fail_on_leak=False):
     assert ranks.killed_all
     circumstances = Circumstances(
-        case=case,
+        case=spec(gpus=len(ranks.placements[0])),
         timeout_s=timeout_s,
         kernel_killed=ranks.kernel_killed,
         traces=ranks.traces,

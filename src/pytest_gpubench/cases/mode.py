@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Purpose = Literal["measure", "trial", "predict"]
+Purpose = Literal["measure", "turns", "trial", "predict"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,7 @@ class Mode:
 
 
 MEASURE = Mode(purpose="measure")
+IN_TURNS = Mode(purpose="turns")
 SMOKE_TEST = Mode(purpose="measure", fixed_steps=1)
 # The optimizer's state comes in the first step, and DDP's second set of buckets in the next.
 BATCH_TRIAL = Mode(purpose="trial", fixed_steps=3)

@@ -1,59 +1,151 @@
-"""Times two versions of a case in alternating fresh processes."""
+"""Times two versions of a case in pairs of fresh processes."""
 
 from __future__ import annotations
 
 import time
-from itertools import count
 
 from msgspec.structs import replace
 
 from pytest_gpubench.analysis import sequence, verdict
 from pytest_gpubench.analysis.stats import shift
 from pytest_gpubench.analysis.stats.stopping import PAIRED_LIMITS
+from pytest_gpubench.devices.host import free_memory_bytes
+from pytest_gpubench.gate import turn_taking
 from pytest_gpubench.gate.judge import Judged
 from pytest_gpubench.gate.side import Version
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.launch.supervise.conclusion import Conclusion
+from pytest_gpubench.protocol.messages import Origin
 from pytest_gpubench.results.record import Comparison, Measurement
+
+# A side that takes this much longer than it did alone may be waiting for the other's lock or port.
+_PATIENCE = 10
+_LEAST_TIMEOUT_S = 30.0
 
 
 def compare(
     executor: Executor, lease: Lease, base: Version, new: Version, rules: verdict.Rules
 ) -> Judged:
-    plan, started = executor.plan, time.monotonic()
-    limits = PAIRED_LIMITS[plan.sweep.size]
-    budget = sequence.budget_of(plan.options.budget, plan.sweep.size)
-    before: list[Measurement] = []
-    after: list[tuple[Measurement, Conclusion]] = []
-    comparison = Comparison(verdict="new")
-    # New, base, base, new: a steady drift of the machine then falls on both sides alike.
-    for turn in count():
-        lease.live.stage = f"pair {turn // 2 + 1}"
-        side = new if turn % 4 in (0, 3) else base
-        # Watching files slows Python a little, so only one pair does it, and on both sides.
-        watched = side.origin.watched if side.origin.is_base else base.origin.watched
-        origin = replace(side.origin, watched=watched if turn < 2 else ())
-        conclusion = executor.measure(side.target, lease, origin, limits)
-        side.review(conclusion)
-        measured = verdict.measurement_of(conclusion.result)
-        if side is new:
-            if measured is None:
+    started = time.monotonic()
+    judged = _Pairs(executor, lease, base, new, rules).judge()
+    judged.conclusion.update(duration_s=time.monotonic() - started)
+    return judged
+
+
+class _Pairs:
+    """The measurements of one case.
+
+    The first pair runs one side after the other, and shows whether the sides may take turns. A
+    verdict comes from pairs of one kind. A side fails only by what it does alone.
+    """
+
+    def __init__(
+        self, executor: Executor, lease: Lease, base: Version, new: Version, rules: verdict.Rules
+    ) -> None:
+        self._executor, self._lease, self._rules = executor, lease, rules
+        self._base, self._new = base, new
+        plan = executor.plan
+        self._limits = PAIRED_LIMITS[plan.sweep.size]
+        self._budget = sequence.budget_of(plan.options.budget, plan.sweep.size)
+        self._started = time.monotonic()
+        self._before: list[tuple[Measurement, Conclusion]] = []
+        self._after: list[tuple[Measurement, Conclusion]] = []
+        """These two are what each side measured alone."""
+        self._comparison = Comparison(verdict="new")
+
+    def judge(self) -> Judged:
+        ended = self._add_pair()
+        if ended:
+            return ended
+        found = self._obstacle() or self._in_turns()
+        if isinstance(found, Judged):
+            return found
+        judged = self._one_after_the_other()
+        if judged.comparison:
+            judged.conclusion.add_notes(f"did not take turns with the base, as {found}")
+        return judged
+
+    def _obstacle(self) -> str | None:
+        plan, target = self._executor.plan, self._new.target
+        alone = [self._before[0][1], self._after[0][1]]
+        cards = self._lease.devices if plan.has_cards else ()
+        context_bytes = plan.vendor.context_bytes(target.spec.gpus)
+        return turn_taking.obstacle_in_case(target, alone) or turn_taking.lack_of_memory(
+            target, alone, cards, context_bytes, free_memory_bytes()
+        )
+
+    def _in_turns(self) -> Judged | str:
+        """The verdict, or why the turns were given up."""
+        before: list[Measurement] = []
+        after: list[Measurement] = []
+        first = self._after[0][1]
+        alone_s = max(first.result.duration_s, self._before[0][1].result.duration_s)
+        timeout_s = max(_PATIENCE * alone_s, _LEAST_TIMEOUT_S)
+        while True:
+            self._lease.live.stage = f"pair {len(after) + 2}"
+            sides = self._in_order(len(after))
+            launches = [(side.target, self._origin(side)) for side in sides]
+            pair = self._executor.measure_in_turns(launches, self._lease, self._limits, timeout_s)
+            for side, conclusion in zip(sides, pair.conclusions, strict=True):
+                side.review(conclusion)
+            if pair.problem:
+                return pair.problem
+            for side, conclusion in zip(sides, pair.conclusions, strict=True):
+                measured = verdict.measurement_of(conclusion.result)
+                if measured is None:
+                    return "a side had no rate beside the other"
+                (after if side is self._new else before).append(measured)
+            if self._is_enough(before, after):
+                # Only a run alone has true telemetry, and no wait in what the benchmark timed.
+                return Judged(first, self._comparison, tuple(after))
+
+    def _one_after_the_other(self) -> Judged:
+        self._comparison = Comparison(verdict="new")
+        while not self._is_enough([m for m, _ in self._before], [m for m, _ in self._after]):
+            ended = self._add_pair()
+            if ended:
+                return ended
+        return self._judged_alone(self._comparison)
+
+    def _add_pair(self) -> Judged | None:
+        """Measure each side alone. Returns the case's end if a side does not pass."""
+        pairs = len(self._after)
+        self._lease.live.stage = f"pair {pairs + 1}"
+        for side in self._in_order(pairs):
+            origin = self._origin(side, watching=not pairs)
+            conclusion = self._executor.measure(side.target, self._lease, origin, self._limits)
+            side.review(conclusion)
+            measured = verdict.measurement_of(conclusion.result)
+            if measured:
+                (self._after if side is self._new else self._before).append((measured, conclusion))
+            elif side is self._new:
                 return Judged(conclusion)
-            after.append((measured, conclusion))
-        elif measured is None:
-            comparison = _cut_short(comparison, conclusion, len(before))
-            break
-        else:
-            before.append(measured)
-        if len(before) == len(after) >= shift.FEWEST:
-            spent_s = time.monotonic() - started
-            comparison = verdict.of_pairs(before, [each for each, _ in after], rules)
-            if not sequence.wants_pair(comparison, spent_s, budget):
-                comparison = sequence.advised(comparison, True, spent_s / len(after))
-                break
-    _, typical = sorted(after, key=lambda pair: pair[0].perf)[len(after) // 2]
-    typical.update(duration_s=time.monotonic() - started)
-    return Judged(typical, comparison, tuple(each for each, _ in after))
+            else:
+                return self._judged_alone(_cut_short(self._comparison, conclusion, pairs))
+        return None
+
+    def _in_order(self, pairs: int) -> tuple[Version, Version]:
+        """New, base, base, new: a steady drift of the machine then falls on both sides alike."""
+        return (self._base, self._new) if pairs % 2 else (self._new, self._base)
+
+    def _origin(self, side: Version, watching: bool = False) -> Origin:
+        """Watching files slows Python a little, so only one pair does it, and on both sides."""
+        watched = side.origin.watched if side.origin.is_base else self._base.origin.watched
+        return replace(side.origin, watched=watched if watching else ())
+
+    def _is_enough(self, before: list[Measurement], after: list[Measurement]) -> bool:
+        if len(after) < shift.FEWEST:
+            return False
+        spent_s = time.monotonic() - self._started
+        self._comparison = verdict.of_pairs(before, after, self._rules)
+        if sequence.wants_pair(self._comparison, spent_s, self._budget):
+            return False
+        self._comparison = sequence.advised(self._comparison, True, spent_s / len(after))
+        return True
+
+    def _judged_alone(self, comparison: Comparison) -> Judged:
+        _, typical = sorted(self._after, key=lambda pair: pair[0].perf)[len(self._after) // 2]
+        return Judged(typical, comparison, tuple(each for each, _ in self._after))
 
 
 def _cut_short(so_far: Comparison, base: Conclusion, passes: int) -> Comparison:

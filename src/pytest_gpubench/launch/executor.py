@@ -16,12 +16,14 @@ from msgspec.structs import replace
 
 from pytest_gpubench.analysis.stats.stopping import LIMITS, Limits
 from pytest_gpubench.base.errors import UserError
+from pytest_gpubench.cases.mode import IN_TURNS
 from pytest_gpubench.cases.plan import Plan
 from pytest_gpubench.cases.target import Target
 from pytest_gpubench.config import foreign_options, pretrained
 from pytest_gpubench.config.shared import run_id
 from pytest_gpubench.devices import leases
 from pytest_gpubench.forkserver.client import ForkServer, ForkServerLost
+from pytest_gpubench.launch import pairs
 from pytest_gpubench.launch.supervise.conclusion import Conclusion
 from pytest_gpubench.launch.supervise.launcher import Launcher
 from pytest_gpubench.launch.supervise.local_ranks import local_ranks
@@ -152,6 +154,25 @@ class Executor:
             if server.broken:
                 # The server's ranks must be gone before their devices are given up.
                 self._close(origin.python)
+
+    def measure_in_turns(
+        self, sides: Sequence[tuple[Target, Origin]], lease: Lease, limits: Limits, most_s: float
+    ) -> pairs.Pair:
+        """Run the sides of a gate together, on this machine. Each times out after `most_s`."""
+        config, plan, launches = self._config, self.plan, []
+        try:
+            for target, origin in sides:
+                server = self.start(origin)
+                server.preload(target.requires)
+                launcher = Launcher(config, plan, target, origin, IN_TURNS)
+                launcher.timeout_s = min(launcher.timeout_s, most_s)
+                ranks = local_ranks(config, plan, server, target.spec, lease.devices)
+                launches.append((launcher, ranks))
+            return pairs.run(launches, limits, lease.live, plan.has_cards)
+        finally:
+            for python, server in list(self._servers.items()):
+                if server.broken:
+                    self._close(python)
 
     def _close(self, python: str | None) -> None:
         server = self._servers.pop(python, None)

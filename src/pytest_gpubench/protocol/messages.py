@@ -250,6 +250,8 @@ class Finished(Struct, tag=True, kw_only=True):
     peak_bytes: int | None = None
     needed_bytes: int | None = None
     """The memory that a batch trial took."""
+    host_bytes: int = 0
+    """The peak growth of the rank's resident memory, and under a gate that of its workers."""
     observed: dict[str, Observed] = {}
     flop_per_item: float | None = None
     findings: Findings = field(default_factory=Findings)

@@ -153,6 +153,7 @@ class RankSession:
             replica=summary.replica,
             peak_bytes=peak_bytes,
             needed_bytes=summary.needed_bytes,
+            host_bytes=peak_host_bytes + summary.workers_bytes,
             observed=self._usage.observed(self._loop.measured),
             flop_per_item=self._usage.flop_per_item,
             findings=self._extras.findings,

@@ -106,6 +106,19 @@ def rate_of(samples: Samples, limits: Limits, warmup_steps: int | None = None) -
     )
 
 
+def warmup_beyond(samples: Samples, limits: Limits, steps: int) -> int | None:
+    """A warm-up of about `steps`, or None to keep the detected one.
+
+    It is longer than the detected one by whole cycles, and leaves at least half of the samples.
+    """
+    found, stride = _estimate(samples, limits), samples.steps_per_sample
+    if found is None:
+        return None
+    cycle = math.lcm(found.period, limits.update_cycle // math.gcd(limits.update_cycle, stride))
+    cycles = (min(steps // stride, len(samples.seconds) // 2) - found.warmup) // cycle
+    return (found.warmup + cycles * cycle) * stride if cycles > 0 else None
+
+
 def missed_costs(rate: Rate, limits: Limits, is_exact: bool) -> str | None:
     """A note, if the measured steps may lack their share of a cost that comes every few steps.
 

@@ -62,6 +62,10 @@ class Conclusion:
     """A rank's own pytest saw a failure that no xfail mark covers."""
     output: str = ""
     needed_bytes: int | None = None
+    host_bytes: int = 0
+    """What all ranks and their workers took of the host's memory. Known only under a gate."""
+    prefetches: bool = False
+    """Whether a loader's workers make batches ahead of time."""
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
     sources: set[str] = field(default_factory=set)
@@ -102,7 +106,9 @@ def _gathered(ranks: Sequence[Rank], case: CaseSpec) -> Conclusion:
     conclusion = Conclusion(result, output="".join(rank.output.text() for rank in ranks))
     summaries = [rank.finished for rank in ranks if rank.finished]
     conclusion.needed_bytes = max((said.needed_bytes or 0 for said in summaries), default=0) or None
+    conclusion.prefetches = any(rank.prefetches for rank in ranks)
     for said in summaries:
+        conclusion.host_bytes += said.host_bytes
         conclusion.add_notes(*said.notes)
         conclusion.sources.update(said.sources)
         conclusion.modules.update(said.modules)

@@ -38,6 +38,7 @@ class Rank:
     process: Spawned
     output: Output
     ready: bool = False
+    prefetches: bool = False
     reports: int = 0
     peak_bytes: int | None = None
     verdict: RankFailure | None = None
@@ -65,6 +66,7 @@ class Job:
     """One replica's ranks, which get the same orders and fail together.
 
     Invariant: while the job measures, every rank has been sent one order beyond the slowest's.
+    A job that takes turns has one order at most.
     """
 
     ranks: list[Rank]
@@ -107,7 +109,7 @@ class Job:
         ):
             rank.peak_bytes = message.peak_bytes
         if isinstance(message, Ready):
-            rank.ready = True
+            rank.ready, rank.prefetches = True, message.min_steps > 0
             self.pacer.raise_floor(message.min_steps)
         elif isinstance(message, Progress):
             rank.reports += 1
@@ -136,6 +138,19 @@ class Job:
         self.started_at = self.clock()
         self._order(self.pacer.next_order())
         self._order(self.pacer.next_order())
+
+    def give_turn(self, order: Order) -> None:
+        if self.started_at is None:
+            self.started_at = self.clock()
+        else:
+            self._answered += 1
+        self._order(order)
+
+    def abandon(self) -> None:
+        """Tell the ranks to leave their loop, as the other side of their gate has failed."""
+        if not self.broken:
+            self.broken, self.deadline = True, self.clock() + LONG_GRACE_S
+            self._dismiss()
 
     def needs_answer(self) -> bool:
         """Whether every rank has ended an order that has not been answered with a new one."""

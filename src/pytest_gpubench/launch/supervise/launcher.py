@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import re
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ import pytest
 from pytest_gpubench.analysis.stats.periods import LONGEST_PERIOD
 from pytest_gpubench.analysis.stats.stopping import Limits
 from pytest_gpubench.base.output import Output
+from pytest_gpubench.cases.mode import IN_TURNS, Mode
 from pytest_gpubench.cases.plan import Plan
 from pytest_gpubench.cases.target import Target
 from pytest_gpubench.devices.backend import path_of
@@ -26,6 +28,7 @@ from pytest_gpubench.launch.supervise.pacer import Pacer
 from pytest_gpubench.launch.supervise.ranks import Ranks
 from pytest_gpubench.launch.supervise.status_line import StatusLine
 from pytest_gpubench.launch.supervise.supervisor import Supervisor
+from pytest_gpubench.launch.supervise.turn_pacer import TurnPacer
 from pytest_gpubench.protocol.messages import Assignment, Origin, Placement
 from pytest_gpubench.results.record import CaseSpec
 
@@ -35,10 +38,17 @@ _LEAST_WATCH_S = 15.0
 class Launcher:
     """Runs one case once: starts its ranks, supervises them and concludes."""
 
-    def __init__(self, config: pytest.Config, plan: Plan, target: Target, origin: Origin) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        plan: Plan,
+        target: Target,
+        origin: Origin,
+        mode: Mode | None = None,
+    ) -> None:
         self._plan, self._target, self._origin = plan, target, origin
-        self._mode = plan.mode_of(target)
-        self._timeout_s = target.timeout_s or plan.options.timeout
+        self._mode = mode or plan.mode_of(target)
+        self.timeout_s = target.timeout_s or plan.options.timeout
         self._command = command_for_auto(config, plan, target)
 
     def run(
@@ -46,16 +56,28 @@ class Launcher:
     ) -> Conclusion:
         """Run the case. On return or error, each rank has ended, or its node's link is closed."""
         with opener as ranks:
-            started, supervisor = time.monotonic(), Supervisor(ranks, live.running)
-            try:
-                self._start(ranks, supervisor, limits, live)
-                supervisor.run(self._timeout_s)
-            finally:
-                supervisor.close()
+            started = time.monotonic()
+            with self.started(ranks, limits, live) as supervisor:
+                supervisor.run(self.timeout_s)
+        conclusion = self.concluded(ranks, supervisor)
+        conclusion.update(duration_s=time.monotonic() - started)
+        return conclusion
+
+    @contextmanager
+    def started(self, ranks: Ranks, limits: Limits, live: StatusLine) -> Iterator[Supervisor]:
+        """Start the ranks, and end them when the block ends."""
+        supervisor = Supervisor(ranks, live.running)
+        try:
+            self._start(ranks, supervisor, limits, live)
+            yield supervisor
+        finally:
+            supervisor.close()
+
+    def concluded(self, ranks: Ranks, supervisor: Supervisor) -> Conclusion:
         case = self._target.spec
         circumstances = Circumstances(
             case=case,
-            timeout_s=self._timeout_s,
+            timeout_s=self.timeout_s,
             kernel_killed=ranks.kernel_killed,
             traces=ranks.traces,
             peak_tflops=partial(self._plan.peak_tflops, case.precision),
@@ -63,7 +85,6 @@ class Launcher:
             command=self._command,
         )
         conclusion = conclude(supervisor.jobs, circumstances)
-        conclusion.update(duration_s=time.monotonic() - started)
         if ranks.placements[0][0].coverage:
             conclusion.add_notes("slowed down by coverage")
         return conclusion
@@ -81,7 +102,7 @@ class Launcher:
 
     def _new_job(self, ranks: int, limits: Limits) -> Job:
         options = self._plan.options
-        watch_s = min(max(limits.max_s, _LEAST_WATCH_S), self._timeout_s / 4)
+        watch_s = min(max(limits.max_s, _LEAST_WATCH_S), self.timeout_s / 4)
         # A leak is to fail anyway. But the whole host's memory is not this run's to fill.
         may_fill = []
         if options.fail_on_leak:
@@ -90,11 +111,14 @@ class Launcher:
                 may_fill.append("host")
         limits = replace(
             limits,
-            patience_s=min(limits.patience_s, self._timeout_s / 4),
+            patience_s=min(limits.patience_s, self.timeout_s / 4),
             # The suite's workloads are known to have no rare cost.
             rarest_cost=1 if self._target.workload else LONGEST_PERIOD,
         )
-        pacer = Pacer(ranks, limits, options.steps, self._mode.fixed_steps)
+        if self._mode is IN_TURNS:
+            pacer: Pacer = TurnPacer(ranks, limits, options.steps)
+        else:
+            pacer = Pacer(ranks, limits, options.steps, self._mode.fixed_steps)
         return Job([], pacer, LeakWatch(watch_s, may_fill))
 
     def _assignment(self, placement: Placement) -> Assignment:

@@ -20,6 +20,7 @@ from pytest_gpubench.devices import cgroup, host
 from pytest_gpubench.devices.telemetry import Monitor, Trace
 from pytest_gpubench.forkserver.client import ForkServer, ForkServerLost
 from pytest_gpubench.launch.supervise.job import Rank
+from pytest_gpubench.launch.supervise.process_tree import ProcessTree
 from pytest_gpubench.protocol import coverage, stacks
 from pytest_gpubench.protocol.messages import Assignment, Placement
 from pytest_gpubench.protocol.variables import as_torchrun, free_ports
@@ -87,6 +88,7 @@ class LocalRanks:
         self._server, self._monitor, self._scratch = server, monitor, scratch
         self._ports = free_ports(len(placements))
         self._kills_before = cgroup.oom_kills()
+        self._unreaped: dict[int, ProcessTree] = {}
 
     @property
     def traces(self) -> Mapping[str, Trace]:
@@ -106,6 +108,7 @@ class LocalRanks:
         torchrun = as_torchrun(assignment.rank, assignment.world_size, port, self._scratch)
         devices = [placement.device for placement in self.placements[assignment.replica]]
         process = self._server.spawn(devices, {**origin.variables, **torchrun}, origin.folder)
+        self._unreaped[process.pid] = ProcessTree(process.pid)
         return Rank(assignment, process, output)
 
     def start(self) -> None:
@@ -113,6 +116,14 @@ class LocalRanks:
 
     def sample_faster(self) -> None:
         self._monitor.hurry()
+
+    def pause(self) -> None:
+        for tree in self._unreaped.values():
+            tree.stop()
+
+    def resume(self) -> None:
+        for tree in self._unreaped.values():
+            tree.resume()
 
     def is_running(self, rank: Rank) -> bool:
         try:
@@ -127,9 +138,11 @@ class LocalRanks:
             rank.stack = stacks.read(rank.assignment.stack_file)
 
     def reap(self, rank: Rank) -> None:
+        del self._unreaped[rank.process.pid]
         rank.exit_code = self._server.reap(rank.process.pid)
         rank.stack = stacks.read(rank.assignment.stack_file)
 
     def kill_all(self) -> None:
+        self._unreaped.clear()
         with suppress(ForkServerLost):
             self._server.kill_all()

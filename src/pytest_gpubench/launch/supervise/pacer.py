@@ -87,7 +87,8 @@ class Pacer:
         if self._exact_steps is None:
             if samples.steps >= _GROWTH * self._judged_steps:
                 self._judged_steps = samples.steps
-                self._final = samples if stopping.is_finished(samples, self._limits) else None
+                if stopping.is_finished(samples, self._limits):
+                    self._note_enough(samples)
         elif self._last_step is None:
             if stopping.is_warm(samples, self._limits):
                 # The step after an order pays for that order's report, so it is left out too.
@@ -110,7 +111,15 @@ class Pacer:
         else:
             shortest_s = min(_SHORTEST_ORDER_S, self._limits.max_s / 5)
             order_s = min(max((done + 1) * self._step_s / 20, shortest_s), _LONGEST_ORDER_S)
-        self._order_steps = max(min(int(order_s / self._step_s), 3 * self._order_steps), 1)
+        return self._order_of(int(order_s / self._step_s))
+
+    def _note_enough(self, samples: Samples) -> None:
+        self._final = samples
+
+    def _order_of(self, steps: int) -> Order:
+        """An order for about so many more steps. Orders grow slowly, as early times mislead."""
+        done = self._order.until
+        self._order_steps = max(min(steps, 3 * self._order_steps), 1)
         until = done + self._order_steps
         if self._last_step is None and not self.finished:
             self._fit_stride(until)

@@ -48,3 +48,12 @@ class Ranks(Protocol):
 
     def kill_all(self) -> None:
         """End whatever is left of the case."""
+
+
+class Pausable(Protocol):
+    """Ranks that can take turns with those of a gate's other side."""
+
+    def pause(self) -> None:
+        """Stop the ranks and their descendants, such as a loader's workers."""
+
+    def resume(self) -> None: ...

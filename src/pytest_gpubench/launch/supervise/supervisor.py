@@ -37,6 +37,7 @@ class Supervisor:
         self.jobs: list[Job] = []
         self._processes, self._on_tick, self._clock = ranks, on_tick, clock
         self._selector = selector or selectors.DefaultSelector()
+        self._timeout_s = self._left_s = self._next_tick = 0.0
 
     def adopt(self, job: Job, rank: Rank) -> None:
         """Add a rank to its job, and send the rank its assignment."""
@@ -51,27 +52,37 @@ class Supervisor:
 
     def run(self, timeout_s: float) -> None:
         """Returns when every rank has finished or has been killed."""
-        deadline = self._clock() + timeout_s
-        next_tick = self._clock() + _TICK_S
-        while not all(job.is_over for job in self.jobs):
-            for key, _ in self._selector.select(max(next_tick - self._clock(), 0)):
+        self.allow(timeout_s)
+        self.listen(lambda: False, self._pace)
+
+    def allow(self, timeout_s: float) -> None:
+        """Set the timeout. Only the time in `listen` counts towards it."""
+        self._timeout_s = self._left_s = timeout_s
+        self._next_tick = self._clock() + _TICK_S
+
+    def listen(self, until: Callable[[], bool], pace: Callable[[], None] = lambda: None) -> None:
+        """Serve the ranks until the condition holds, or every job is over."""
+        deadline = self._clock() + self._left_s
+        while not (until() or all(job.is_over for job in self.jobs)):
+            for key, _ in self._selector.select(max(self._next_tick - self._clock(), 0)):
                 job, rank = key.data
                 if job is None:
                     self._read_output(rank)
                 elif not rank.reaped:
                     self._read_messages(job, rank)
-            self._pace()
+            pace()
             now = self._clock()
-            if now < next_tick:
+            if now < self._next_tick:
                 continue
-            next_tick = now + _TICK_S
+            self._next_tick = now + _TICK_S
             if now >= deadline:
-                deadline = now + self._time_out(timeout_s)
+                deadline = now + self._time_out(self._timeout_s)
             for job in self.jobs:
                 self._find_dead_ranks(job)
                 if now >= job.deadline and not job.is_over:
                     self._end_grace(job, now)
             self._on_tick(self.jobs)
+        self._left_s = deadline - self._clock()
 
     def _time_out(self, timeout_s: float) -> float:
         """End the late jobs. Returns the time left for the jobs that only waited for them."""

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import psutil
 import torch
 from msgspec.structs import replace
 
@@ -50,6 +51,8 @@ class Summary:
     replica: Replica
     needed_bytes: int | None = None
     """What a batch trial took."""
+    workers_bytes: int = 0
+    """The host memory of the rank's descendants."""
 
     def set_case(self, **fields: Any) -> None:
         self.case = replace(self.case, **fields)
@@ -129,8 +132,7 @@ class Loop:
         wait(mark())
         self._channel.send(Ready(min_steps))
         order, _ = self._next_order(None)
-        if self._assignment.first_core is not None:
-            move_to_core(self._assignment.first_core)
+        self._go_to_first_core()
         self._state, items = "running", self.items
         items.discard()
         # The device may be working on one sample with two more queued, and no further behind.
@@ -161,9 +163,12 @@ class Loop:
                     before_last, last = last, end
             self._readout.queued.append(pending)
             self._pending = Pending()
-            self._report()
-            order, waited = self._next_order(last)
-            start = mark() if waited else last
+            if self._assignment.purpose == "turns":
+                order, start = self._next_turn(last), mark()
+            else:
+                self._report()
+                order, waited = self._next_order(last)
+                start = mark() if waited else last
         self._streams.note_lag(last)
         self._state, self.measured, self.step = "complete", order.measured, done
         self._report()
@@ -175,9 +180,23 @@ class Loop:
             yield from self._until_updated(done)
         elif order.measured:
             yield from self._check_streams(order.measured, order.stride)
+        if self._assignment.purpose == "measure" and self._assignment.first_core is not None:
+            self.summary.workers_bytes = _workers_bytes()
         if runtime.device.type == "cpu":
             self.summary.set_replica(yardstick_s=calibration_s() or None)
         self._tf32.check()
+
+    def _next_turn(self, last_mark: Any) -> Order:
+        """Leave the device idle, and wait while a gate's other side has its turn."""
+        self._streams.note_lag(last_mark)
+        self._report()
+        order, _ = self._next_order(None)
+        self._go_to_first_core()
+        return order
+
+    def _go_to_first_core(self) -> None:
+        if self._assignment.first_core is not None:
+            move_to_core(self._assignment.first_core)
 
     def _until_updated(self, done: int) -> Iterator[int]:
         """Run until each optimizer has updated twice. Memory peaks only after an update."""
@@ -377,3 +396,12 @@ class Loop:
             progress.update_cycle = self._cycles.cycle
             progress.awaits_update = self._cycles.awaits_update
             self._channel.send(progress)
+
+
+def _workers_bytes() -> int:
+    """The memory of this process's descendants. Each counts its part of the pages it shares."""
+    total = 0
+    for worker in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += worker.memory_full_info().pss
+    return total
