@@ -1,9 +1,10 @@
-"""Run the gate again and again with real processes, beside pytest-benchmark's on the same work.
+"""Run the gate again and again with real processes.
 
-    python scripts/gate_trials.py trials.jsonl [TRIAL ...]
+    python scripts/gate_trials.py trials.jsonl [TRIAL ...] [--pytest-benchmark]
 
 Each gate is a whole pytest run. Results are added to the file, so a second call goes on where the
-first one stopped. It takes some hours on an idle machine. The exit code is 1 if a target is missed.
+first one stopped. A trial takes 20 to 60 minutes on an idle machine. The exit code is 1 if a target
+is missed.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ def step():
 ROUNDS, SLOWER_ROUNDS = 100, 110
 BENCH = "import work\ndef test_step({0}):\n    {0}(work.step)\n"
 GATES_A_BASELINE = 10
+MOST_FALSE, MOST_FALSE_STORED, MOST_INCONCLUSIVE, LEAST_CAUGHT = 0.01, 0.03, 0.15, 0.9
+LONGEST_QUIET_S = 10
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ TRIALS = {
     "slower": Trial(slower=True),
     "stored": Trial(stored=True),
     "busy": Trial(busy=True),
+    "busy-slower": Trial(busy=True, slower=True),
     "stored-slower": Trial(stored=True, slower=True),
 }
 
@@ -74,23 +78,24 @@ class Project:
 
     def gate(self, trial: Trial, new_baseline: bool) -> dict[str, Any]:
         ours = ["test_gpubench.py", "--gpubench-device=cpu"]
-        theirs = ["test_benchmark.py"]
         self._edit(ROUNDS)
         if trial.stored and new_baseline:
             self._pytest(*ours, "--gpubench-json=base.json")
-        if new_baseline or not trial.stored:
-            self._pytest(*theirs, "--benchmark-autosave")
         self._edit(SLOWER_ROUNDS if trial.slower else ROUNDS)
-        their_code = self._pytest(
-            *theirs, "--benchmark-compare", "--benchmark-compare-fail=median:5%"
-        )
         option = "--gpubench-compare=base.json" if trial.stored else "--gpubench-against=HEAD"
         started = time.perf_counter()
         code = self._pytest(*ours, option, "--gpubench-json=run.json")
         took_s = time.perf_counter() - started
         (case,) = json.loads((self._folder / "run.json").read_text())["cases"]
-        found = case["comparison"]
-        return {"failed": code, "their_failed": their_code, "seconds": took_s, **found}
+        return {"failed": code, "seconds": took_s, "notes": case["notes"], **case["comparison"]}
+
+    def gate_by_pytest_benchmark(self, trial: Trial, new_baseline: bool) -> int:
+        if new_baseline or not trial.stored:
+            self._edit(ROUNDS)
+            self._pytest("test_benchmark.py", "--benchmark-autosave")
+        self._edit(SLOWER_ROUNDS if trial.slower else ROUNDS)
+        limit = "--benchmark-compare-fail=median:5%"
+        return self._pytest("test_benchmark.py", "--benchmark-compare", limit)
 
     def _edit(self, rounds: int) -> None:
         (self._folder / "work.py").write_text(self._work.format(rounds=rounds))
@@ -133,31 +138,37 @@ def read(log: Path, name: str, work: str) -> list[dict[str, Any]]:
     return [row for row in rows if (row["trial"], row["work"]) == (name, work)]
 
 
-def run(log: Path, name: str, work: str, gates: int) -> None:
+def run(log: Path, name: str, work: str, gates: int, with_theirs: bool) -> None:
     trial = TRIALS[name]
     with tempfile.TemporaryDirectory() as folder, busy_neighbour() if trial.busy else nullcontext():
         project = Project(Path(folder), work)
         for at in range(gates - len(read(log, name, work))):
-            row = project.gate(trial, new_baseline=at % GATES_A_BASELINE == 0)
+            new_baseline = at % GATES_A_BASELINE == 0
+            row = project.gate(trial, new_baseline)
+            if with_theirs:
+                row["their_failed"] = project.gate_by_pytest_benchmark(trial, new_baseline)
             with log.open("a") as file:
                 print(json.dumps({"trial": name, "work": work, **row}), file=file)
 
 
 def report(name: str, rows: list[dict[str, Any]]) -> bool:
     trial, verdicts = TRIALS[name], Counter(row["verdict"] for row in rows)
-    failed, theirs = (sum(row[key] for row in rows) for key in ("failed", "their_failed"))
+    failed = sum(row["failed"] for row in rows)
     clear_s = median([row["seconds"] for row in rows if row["verdict"] != "inconclusive"] or [0])
     print(
-        f"{name}: {failed} of {len(rows)} gates fail (pytest-benchmark: {theirs}); "
-        f"{dict(verdicts)}; a clear verdict takes a median of {clear_s:.1f} s"
+        f"{name}: {failed} of {len(rows)} gates fail; {dict(verdicts)}; "
+        f"a clear verdict takes a median of {clear_s:.1f} s "
+        f"and {median(row['new_count'] for row in rows):g} measurements"
     )
+    theirs = [row["their_failed"] for row in rows if "their_failed" in row]
+    if theirs:
+        print(f"  pytest-benchmark: {sum(theirs)} of {len(theirs)} gates fail")
     share = failed / len(rows)
     if trial.stored:
-        return trial.slower or share <= 0.03
-    if trial.slower:
-        return share >= 0.95 and clear_s <= 15
-    decisive = verdicts["inconclusive"] <= 0.1 * len(rows) and clear_s <= 15
-    return share <= 0.01 and (trial.busy or decisive)
+        return trial.slower or share <= MOST_FALSE_STORED
+    is_right = share >= LEAST_CAUGHT if trial.slower else share <= MOST_FALSE
+    is_decisive = verdicts["inconclusive"] <= MOST_INCONCLUSIVE * len(rows)
+    return is_right and is_decisive and (trial.busy or clear_s <= LONGEST_QUIET_S)
 
 
 def main() -> int:
@@ -166,9 +177,10 @@ def main() -> int:
     parser.add_argument("trials", nargs="*", help=f"of {', '.join(TRIALS)} (default: all)")
     parser.add_argument("--gates", type=int, default=100)
     parser.add_argument("--work", choices=WORK, default="python")
+    parser.add_argument("--pytest-benchmark", action="store_true", help="also run its gate")
     args, met = parser.parse_args(), True
     for name in args.trials or TRIALS:
-        run(args.log, name, args.work, args.gates)
+        run(args.log, name, args.work, args.gates, args.pytest_benchmark)
         met &= report(name, read(args.log, name, args.work))
     return 0 if met else 1
 

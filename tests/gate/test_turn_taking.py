@@ -51,6 +51,7 @@ def test_both_sides_must_fit_with_room_to_spare(case, new, cards, expected):
         (target(), alone(prefetches=True), ""),
         (target(), alone(starved=0.5), ""),
         (target(), alone(starved=0.5, prefetches=True), "it waits for its loader"),
+        (target(metrics={"ms": "lower"}), alone(), "a wait could become part of a declared metric"),
         (target(nodes=2), alone(), "it runs on several nodes"),
     ],
 )

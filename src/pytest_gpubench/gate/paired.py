@@ -94,9 +94,10 @@ class _Pairs:
                 measured = verdict.measurement_of(conclusion.result)
                 if measured is None:
                     return "a side had no rate beside the other"
-                (after if side is self._new else before).append(measured)
+                # What the benchmark timed by itself may include the other side's turns.
+                (after if side is self._new else before).append(replace(measured, metrics=()))
             if self._is_enough(before, after):
-                # Only a run alone has true telemetry, and no wait in what the benchmark timed.
+                # Only a run alone has true telemetry and metrics.
                 return Judged(first, self._comparison, tuple(after))
 
     def _one_after_the_other(self) -> Judged:

@@ -23,9 +23,7 @@ def obstacle_in_case(target: Target, alone: Sequence[Conclusion]) -> str | None:
     """Why a wait between turns could change the case's figures."""
     if target.spec.nodes > 1:
         return "it runs on several nodes"
-    if any(
-        replica.observed or replica.metrics for each in alone for replica in each.result.replicas
-    ):
+    if target.spec.metrics:
         return "a wait could become part of a declared metric"
     for each in alone:
         starved = max(replica.starved or 0 for replica in each.result.replicas)
