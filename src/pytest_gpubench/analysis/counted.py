@@ -15,6 +15,12 @@ _OF_COMPILED_CODE = ("graph_breaks", "recompilations")
 
 
 def compare(base: Work, new: Work, rules: Rules) -> Comparison:
+    if _is_idle(new.total):
+        if _is_idle(base.total):
+            return Comparison(verdict="uncounted", reason="its step gives the device no work")
+        return Comparison(verdict="missing", reason="its step no longer gives the device any work")
+    if _is_idle(base.total):
+        return Comparison(verdict="new", reason="the base's step gives the device no work")
     per_item = base.items / new.items if base.items and new.items else 1.0
     scales = {name: count.scale(per_item) for name, count in COUNTS.items()}
     changes = {
@@ -46,6 +52,10 @@ def without_base(outcome: str, cause: str) -> Comparison:
     if outcome == "skipped":
         return Comparison(verdict="new", reason=f"the base skips it: {cause}")
     return Comparison(verdict="uncounted", reason=f"the base did not pass: {cause}")
+
+
+def _is_idle(counts: Counts) -> bool:
+    return not (counts.launches or counts.fused_operators or counts.copies or counts.collectives)
 
 
 def _judged(base: Counts, new: Counts) -> list[str]:

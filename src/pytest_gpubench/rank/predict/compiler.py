@@ -9,13 +9,19 @@ import logging
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterable
 from traceback import FrameSummary
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.utils import guard_failures
+from torch._dynamo.variables.streams import SymbolicStreamState
+from torch.nn.modules.module import _global_forward_pre_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.results.record import SourceLine
@@ -26,53 +32,40 @@ _LONGEST_REASON = 120
 
 
 class Compiler:
-    def __init__(self, counter: StepCounter, hidden: list[Callable[..., Any]]) -> None:
-        """`hidden` are the dry run's own functions, which the compiler is never to enter."""
+    def __init__(self, counter: StepCounter) -> None:
         self.is_used = self.has_failed = False
         self.last_step = -1
         """The last step in which a graph was compiled."""
-        self._counter, self._hidden = counter, hidden
+        self._counter = counter
         self._breaks: set[tuple[str, int | None]] = set()
 
-    def install(self) -> None:
-        real = torch.compile
-
-        def compile(model: Any = None, *, fullgraph: bool = False, **options: Any) -> Any:
-            if not self.is_used:
-                self.is_used = True
-                self._watch()
-            kept = {name: options[name] for name in ("dynamic", "disable") if name in options}
-            return real(model, fullgraph=fullgraph, backend=self._backend, **kept)
-
-        self._backend = self._runner_of
-        vars(torch)["compile"] = compile
-
-    def _watch(self) -> None:
-        # Importing the compiler takes a second, which only a compiled case pays.
-        from torch._C._dynamo.eval_frame import set_code_exec_strategy
-        from torch._dynamo import config
-        from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-        from torch._dynamo.types import FrameAction, FrameExecStrategy
-        from torch._dynamo.variables.streams import SymbolicStreamState
-
-        # As on a CPU: it would take the card's stand-in for a real stream.
+    def install(self, own_functions: Iterable[Callable[..., Any]]) -> None:
+        """Call this last. The compiler is to leave `own_functions` and the global hooks alone."""
+        # The stance also reaches what a decorator compiled when its module was imported.
+        torch.compiler.set_stance(force_backend=self._runner_of)
+        # As on a CPU: the compiler would take the card's stand-in for a real stream.
         type.__setattr__(SymbolicStreamState, "__init__", _without_streams)
         # Where the compiler fails on the stand-ins, the code runs eagerly, and a note says so.
-        config.suppress_errors = True
+        torch._dynamo.config.suppress_errors = True
         logging.getLogger("torch._dynamo.convert_frame").addFilter(self._note_failure)
-        for function in self._hidden:
-            never = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-            set_code_exec_strategy(function.__code__, never)
+        warnings.filterwarnings("ignore", ".*global hooks on modules")
+        hooks = (
+            _global_forward_pre_hooks,
+            _global_optimizer_pre_hooks,
+            _global_optimizer_post_hooks,
+        )
+        never = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        for function in (*own_functions, *(hook for kind in hooks for hook in kind.values())):
+            if hasattr(function, "__code__"):
+                set_code_exec_strategy(function.__code__, never)
         log = InstructionTranslatorBase.log_graph_break
 
-        @wraps(log)
         def log_graph_break(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
             stack = getattr(exc, "real_stack", None) or torch._guards.TracingContext.extract_stack()
             self._note_break(list(stack), _reason_of(exc))
             log(translator, code_options, reason, exc)
 
         type.__setattr__(InstructionTranslatorBase, "log_graph_break", log_graph_break)
-        warnings.filterwarnings("ignore", ".*global hooks on modules")
 
     def _note_failure(self, record: logging.LogRecord) -> bool:
         self.has_failed |= "WON'T CONVERT" in record.getMessage()
@@ -80,6 +73,7 @@ class Compiler:
 
     def _note_break(self, stack: list[FrameSummary], reason: str) -> None:
         """Count a place once, though the compiler meets it again in each function around it."""
+        self.is_used = True
         place = (stack[-1].filename, stack[-1].lineno) if stack else ("", None)
         if place not in self._breaks:
             self._breaks.add(place)
@@ -88,7 +82,7 @@ class Compiler:
     def _runner_of(self, graph: fx.GraphModule, inputs: object) -> Callable[..., Any]:
         counter = self._counter
         lines = {node: self._line_of(_stack_of(node)) for node in graph.graph.nodes}
-        self.last_step = counter.done
+        self.is_used, self.last_step = True, counter.done
         if counter.done:
             calls = (line for node, line in lines.items() if node.op.startswith("call"))
             first = next(calls, counter.origins.current())
@@ -137,9 +131,6 @@ def _stack_of(node: fx.Node) -> list[FrameSummary]:
 
 def _failed_guard() -> str | None:
     """Why the code that is being compiled could not use its earlier graph."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.utils import guard_failures
-
     reasons = guard_failures.get(InstructionTranslator.current_tx().f_code)
     return _gist(re.sub(r"^\d+/\d+: ", "", reasons[-1])) if reasons else None
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import random
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -69,13 +71,14 @@ class DryLoop(Loop):
         absent_gpu.install(self._storages, counter)
         card.answer(self._timeline, counter, self._tracer.invent, given.memory_limit or 80 << 30)
         readers = reading.install(counter, self._tracer.invent)
-        own = [Tracer.__torch_dispatch__, *kernels.OWN_CHOICES.values(), *Storages.hooks()]
-        self._compiler = Compiler(counter, hidden=[*own, *readers])
-        self._compiler.install()
         self._updates.watch()
+        self._update_steps = UpdateSteps()
         # copy.deepcopy asks for it, and does no harm.
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         self._storages.watch()
+        self._compiler = Compiler(counter)
+        own = [Tracer.__torch_dispatch__, Storages._forget, *kernels.OWN_CHOICES.values()]
+        self._compiler.install([*own, *readers])
         self._tracer.__enter__()  # type: ignore[no-untyped-call,unused-ignore]
         # A loader's workers make real batches.
         os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "is_off", True))
@@ -83,8 +86,8 @@ class DryLoop(Loop):
     def run(self, min_steps: int = 0, cold_steps: int = 1) -> Iterator[int]:
         self._tf32.restore()
         self._state, self._tunes_cudnn = "running", torch.backends.cudnn.benchmark
-        self._update_steps = UpdateSteps(lambda: self._counter.done)
         self.items.discard()
+        _seed()
         try:
             yield from self._until_shapes_repeat()
             yield from self._until_updates_repeat()
@@ -98,6 +101,7 @@ class DryLoop(Loop):
     def _step(self) -> Iterator[int]:
         self.step, self._knows_items = self._counter.done, True
         self._counter.begin_step()
+        self._update_steps.step = self.step
         yield self.step
         self.items.end_step()
         tally = self.items.take()
@@ -140,7 +144,8 @@ class DryLoop(Loop):
 
     def count(self, items: Any) -> None:
         known = shadow_of(items) if isinstance(items, torch.Tensor) else items
-        if known is None or isinstance(known, UnknownCount):
+        is_made_up = isinstance(known, float) and self._tracer.invented_values
+        if known is None or is_made_up or isinstance(known, UnknownCount):
             self._knows_items = False
         else:
             self.items.count(int(known.sum() if isinstance(known, torch.Tensor) else known))
@@ -176,6 +181,15 @@ class DryLoop(Loop):
         if reason:
             line = self._counter.origins.of_stack(traceback.extract_tb(error.__traceback__))
             pytest.skip(f"{NOT_PREDICTABLE}: {reason}{f', at {line}' if line else ''}")
+
+
+def _seed() -> None:
+    """Give the steps the same random batches and choices, whatever the set-up has drawn."""
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    numpy = sys.modules.get("numpy")
+    if numpy:
+        numpy.random.seed(0)
 
 
 def _obstacle(error: BaseException) -> str | None:

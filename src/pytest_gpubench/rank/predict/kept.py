@@ -73,7 +73,7 @@ class Kept:
             return
         for tensor in inputs:
             # Asking a view for its node may run operators, under a lock.
-            node = tensor.grad_fn if tensor.requires_grad and not tensor._is_view() else None
+            node: Any = tensor.grad_fn if tensor.requires_grad and not tensor._is_view() else None
             if node is None:
                 continue
             if node._sequence_nr() >= self._first_nodes[-1]:

@@ -159,7 +159,7 @@ def _count_waits(tally: Tally, name: str, args: Any, kwargs: Any) -> None:
 
 def _count_indices(tally: Tally, name: str, args: Any, indices: Sequence[torch.Tensor]) -> None:
     """An index on the host is copied first. A mask is turned into positions by `nonzero`."""
-    is_one_number = name != "index" and args[2].numel() == 1 and not args[2].is_cuda
+    is_one_number = name != "index" and args[2].ndim == 0
     is_one_mask = len(indices) == 1 and indices[0].dtype == torch.bool
     # torch turns `x[mask] = number` into masked_fill.
     fills = is_one_number and is_one_mask and not any(args[3:4])

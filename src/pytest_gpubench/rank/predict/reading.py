@@ -9,7 +9,6 @@ import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._python_dispatch import _get_current_dispatch_mode
-from torch.utils._pytree import tree_map
 
 from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.unknown import UnknownCount
@@ -31,9 +30,10 @@ def install(counter: StepCounter, invent: Callable[[], float]) -> list[Callable[
         if type(on_host) is not FakeTensor:
             return on_host.tolist()
         number = invent()
-        if tensor.is_floating_point():
-            return torch.full(tensor.shape, number, dtype=torch.int8).double().tolist()
-        return tree_map(lambda _: UnknownCount(), torch.zeros(tensor.shape, dtype=int).tolist())
+        nested: Any = number if tensor.is_floating_point() else UnknownCount()
+        for size in reversed(tensor.shape):
+            nested = [nested] * size
+        return nested
 
     def numpy(tensor: FakeTensor, *, force: bool = False) -> Any:
         if tensor.is_cuda and not force:

@@ -45,11 +45,6 @@ class Storages:
 
         torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
 
-    @classmethod
-    def hooks(cls) -> list[Any]:
-        """The functions that run amid the benchmark's own code."""
-        return [cls._before_forward, cls._before_update, cls._after_update, cls._forget]
-
     def see(self, tensor: FakeTensor) -> None:
         kind = tensor.fake_device.type
         if tensor.layout == torch.strided and kind != "meta":

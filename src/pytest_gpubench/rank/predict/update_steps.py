@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 
 class UpdateSteps:
-    def __init__(self, current_step: Callable[[], int]) -> None:
-        self._current_step = current_step
+    def __init__(self) -> None:
+        self.step: int | None = None
+        """The step that is running. None before the first."""
         self._steps: defaultdict[int, set[int]] = defaultdict(set)
         """By an optimizer's first parameter, the steps in which the optimizer updated."""
         register_optimizer_step_post_hook(self._on_update)
@@ -32,6 +32,6 @@ class UpdateSteps:
         return [sorted(steps)[:2] for steps in self._steps.values() if len(steps) > 1]
 
     def _on_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
+        if self.step is not None and not torch.compiler.is_compiling():
             parameters = (each for group in optimizer.param_groups for each in group["params"])
-            self._steps[id(next(parameters, optimizer))].add(self._current_step())
+            self._steps[id(next(parameters, optimizer))].add(self.step)

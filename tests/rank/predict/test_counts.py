@@ -1,0 +1,191 @@
+"""One dry run of steps whose work can be counted by hand."""
+
+import pytest
+
+BENCHES = """
+import torch
+from torch import nn
+
+MIB = 1 << 20
+
+def ones(*shape, **options):
+    return torch.ones(*shape, device="cuda", **options)
+
+@pytest.mark.gpubench(precision=["fp32", "tf32", "bf16"])
+def test_product(gpubench):
+    x, weight = ones(512, 1024), ones(1024, 256)
+    with gpubench.autocast():
+        gpubench(lambda: x.view(2, 256, 1024).flatten(0, 1) @ weight.t().t())
+
+def test_backward(gpubench):
+    layer, x = gpubench.prepare(nn.Linear(1024, 1024)), ones(2, 128, 1024, requires_grad=True)
+    for _ in gpubench.steps():
+        y = layer(x)  # layer
+        y.sum().backward()
+
+def test_bytes(gpubench):
+    table, ids, row = ones(4096, 256), torch.zeros(1024, dtype=int, device="cuda"), ones(256)
+    for _ in gpubench.steps():
+        picked = nn.functional.embedding(ids, table)  # picks
+        picked + row.expand(1024, 256)  # broadcasts
+        picked.zero_()  # overwrites
+
+def test_waits(gpubench):
+    x, ids, correct = ones(1024, 8), torch.arange(1024, device="cuda"), 0
+    for _ in gpubench.steps():
+        x.sum().item()  # wait
+        correct += (x.argmax(1) == ids).sum().item()  # wait
+        print(f"{correct / 1024:.1%}")
+        assert not torch.isnan(x).any()  # wait
+        assert torch.isfinite(x.sum())  # wait
+        x[ids > 5]  # wait
+        torch.cuda.synchronize()  # wait
+        print(x)  # wait
+        x[0].tolist()  # blocking
+        torch.tensor([1.0, 2.0], device="cuda")  # blocking
+        x[[1, 2]]  # blocking
+        torch.ones(4).to("cuda", non_blocking=True)
+        x * torch.tensor(2.0)
+        torch.tensor(3).item()
+        x[ids > 5] = 0.0
+
+@pytest.mark.parametrize("use", [range, bool, ones, lambda n: ones(9)[:n], lambda n: n + 1 > 2],
+                         ids="loop condition shape slice sum".split())
+def test_steers(gpubench, use):
+    gpubench(lambda: use(ones(1024).argmax().item()))
+
+@pytest.mark.gpubench(gpus=[1, 2], batch_size=8)
+def test_cycle(gpubench):
+    model = gpubench.prepare(nn.Linear(512, 512, bias=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in gpubench.steps():
+        for _ in gpubench.accumulate(3):
+            gpubench.backward(model(ones(gpubench.batch_size, 512)).sum())
+        if step % 4 == 3:
+            gpubench.update(optimizer)
+            torch.distributed.all_reduce(ones(MIB // 4))
+
+@pytest.mark.parametrize("how", ["sum", "list", "detached", "previous"])
+def test_keeps(gpubench, how):
+    layer, total, kept = gpubench.prepare(nn.Linear(512, 512)), 0, [None]
+    for _ in gpubench.steps():
+        y = layer(ones(512, 512))
+        loss = y.sum()
+        loss.backward()
+        if how == "sum":
+            total += loss  # sum
+        elif how == "list":
+            kept.append({"loss": loss})  # list
+        elif how == "detached":
+            kept.append(y.detach())  # detached
+        else:
+            kept = [kept[-1], y]
+
+@torch.compile
+def broken(x, weight):
+    x = (x @ weight).relu() + 1  # recompiled
+    print("here")  # breaks
+    return x @ weight
+
+def test_compiled(gpubench):
+    weight = ones(64, 64, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for step in gpubench.steps():
+        broken(ones(8 + min(step, 1), 64), weight).sum().backward()
+        optimizer.step()
+"""
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def result(new_project):
+    return new_project().bench(BENCHES).run("--gpubench-dry-run", "--gpus=2")
+
+
+def total(result, name):
+    return result.case(name)["work"]["total"]
+
+
+def marked(comment):
+    """The numbers of the lines that end in this comment. `bench` adds a line above them."""
+    lines = enumerate(BENCHES.splitlines(), 2)
+    return [number for number, line in lines if line.endswith(f"# {comment}")]
+
+
+def by_line(result, name, count):
+    lines = result.case(name)["work"]["lines"]
+    return {e["source"]["line"]: e["counts"][count] for e in lines if count in e["counts"]}
+
+
+def test_a_product_has_its_type_and_views_are_free(result):
+    flop = 2 * 512 * 1024 * 256
+    for precision in ("fp32", "tf32", "bf16"):
+        assert total(result, f"product[{precision}")["flop"] == {precision: flop}
+    plain, mixed = total(result, "product[fp32"), total(result, "product[bf16")
+    assert (plain["launches"], plain["bytes_read"], plain["bytes_written"]) == (1, 3 * MIB, MIB / 2)
+    assert plain["peak_bytes"] >= 3.5 * MIB
+    assert (mixed["launches"], mixed["casts"]) == (3, 2)
+
+
+def test_the_backward_pass_belongs_to_the_forward_line(result):
+    (line,) = marked("layer")
+    assert by_line(result, "backward", "flop") == {line: {"fp32": 3 * 2 * 256 * 1024 * 1024}}
+    # One product with its bias, two for the gradients, and the bias's sum.
+    assert by_line(result, "backward", "launches")[line] == 4
+
+
+def test_only_the_bytes_that_a_kernel_touches_count(result):
+    (picks,), (broadcasts,), (overwrites,) = map(marked, ("picks", "broadcasts", "overwrites"))
+    assert by_line(result, "bytes", "bytes_read") == {picks: MIB + 8192, broadcasts: MIB + 1024}
+    assert by_line(result, "bytes", "bytes_written")[overwrites] == MIB
+
+
+def test_each_wait_and_blocking_copy_is_found_and_nothing_else(result):
+    assert by_line(result, "waits", "waits") == dict.fromkeys(marked("wait"), 1)
+    assert by_line(result, "waits", "blocking_copies") == dict.fromkeys(marked("blocking"), 1)
+    assert total(result, "waits")["copies"] == len(marked("blocking")) + 1
+
+
+@pytest.mark.parametrize("use", ["loop", "condition", "shape", "slice", "sum"])
+def test_a_count_from_the_device_may_not_decide_what_runs(result, use):
+    reason = result.case(f"steers[fp32-bs1-1gpu-{use}")["reason"]
+    assert reason.startswith("not predictable: it depends on the values in a tensor")
+    assert ", at test_bench.py:" in reason
+
+
+def test_a_step_is_the_mean_of_a_whole_cycle_of_updates(result):
+    work = result.case("cycle[fp32-bs8-2gpu")["work"]
+    assert (work["steps"], work["items"]) == (4, 3 * 8)
+    # DDP reduces 1 MiB in the last micro-batch of each step.
+    assert work["total"]["collectives"] == 1.25
+    assert work["total"]["collective_bytes"] == 1.25 * MIB
+    assert "collectives" not in total(result, "cycle[fp32-bs8-1gpu")
+
+
+def test_what_every_step_keeps_is_laid_to_the_line_that_keeps_it(result):
+    def kept(how, count):
+        return by_line(result, f"keeps[fp32-bs1-1gpu-{how}", count)
+
+    for how in ("sum", "list"):
+        assert kept(how, "kept_graphs") == dict.fromkeys(marked(how), 1)
+    assert kept("detached", "kept_bytes") == dict.fromkeys(marked("detached"), MIB)
+    assert not kept("detached", "kept_graphs")
+    assert not kept("previous", "kept_bytes") | kept("previous", "kept_graphs")
+
+
+def test_code_that_a_decorator_compiles_has_its_breaks_and_recompilations(result):
+    assert by_line(result, "compiled", "graph_breaks") == dict.fromkeys(marked("breaks"), 1)
+    assert marked("recompiled")[0] in by_line(result, "compiled", "recompilations")
+    (line,) = marked("recompiled")
+    # The product and its weight's gradient. The rest of the line is fused.
+    assert by_line(result, "compiled", "compiled_launches")[line] == 2
+    assert by_line(result, "compiled", "launches")[line] == 2
+    assert result.case("compiled")["notes"] == [
+        "predicted without the fusion of compiled operators"
+    ]
+
+
+def test_the_summary_shows_the_counts(result):
+    table = result.section("Counted work, in one step of each GPU")
+    (row,) = (line for line in table.splitlines() if line.startswith("product[tf32"))
+    assert [cell.strip() for cell in row.split("|")[1:4]] == ["268M tf32", "3.5 MiB", "1"]
