@@ -12,14 +12,15 @@ concurrency:
 
 jobs:
   gate:
-    # For full-size figures, name a runner that has GPUs.
+    # No GPU is needed. To time on a runner that has some, leave out --gpubench-dry-run and --gpus.
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
           # This checks out the pull request's merge commit, whose first parent is the base.
-          fetch-depth: 2
+          # --gpubench-bisect needs the commits in between.
+          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
@@ -27,7 +28,7 @@ jobs:
       - run: pip install -e '.[all]'
       - name: Gate
         run: >-
-          pytest benches --gpubench-against=HEAD^1
+          pytest benches --gpubench-dry-run --gpus 2 --gpubench-against=HEAD^1 --gpubench-bisect
           --gpubench-markdown=gate.md --gpubench-json=gate.json --junitxml=gate.xml
       - name: Comment
         # A fork's token cannot write. Its table is in the job summary.

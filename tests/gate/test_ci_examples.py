@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.browser import skip_or_fail
-from tests.gate.projects import PACE, QUICK, commit, git
+from tests.gate.projects import commit, git
 from tests.project import ROOT
 
 WORKFLOW = ROOT / ".github/workflows/gate.yml"
@@ -24,29 +24,39 @@ def test_a_workflow_passes_actionlint(name):
     assert (done.returncode, done.stdout) == (0, "")
 
 
+def examples():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.S)
+    return [yaml.safe_load(block) for block in blocks]
+
+
 def github():
     steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["gate"]["steps"]
     return steps[0]["with"]["fetch-depth"], [s["run"] for s in steps if s.get("name") == "Gate"]
 
 
 def gitlab():
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.S)[1]
-    return 1, [line for line in yaml.safe_load(text)["gate"]["script"] if "pip " not in line]
+    return 1, [line for line in examples()[1]["gate"]["script"] if "pip " not in line]
+
+
+def test_the_manual_shows_the_workflows_own_command():
+    assert [examples()[0][-1]["run"]] == github()[1]
 
 
 @pytest.mark.parametrize("example", [github, gitlab])
-def test_the_commands_fail_a_slow_change_in_a_shallow_clone(project, tmp_path, example):
-    source = "import pace\ndef test_a(gpubench): pace.run(gpubench, {})"
-    project.write("benches/pace.py", PACE).write("benches/test_a.py", source.format(1000))
+def test_the_commands_fail_a_new_wait_in_their_kind_of_clone(project, tmp_path, example):
+    source = """
+        import torch
+        def test_a(gpubench): gpubench(lambda: torch.ones(99, device=gpubench.device).sum(){})
+    """
+    project.write("benches/test_a.py", source.format(""))
     project.env["CI_MERGE_REQUEST_DIFF_BASE_SHA"] = commit(project.path)
-    commit(project.write("benches/test_a.py", source.format(20)).path)
+    commit(project.write("benches/test_a.py", source.format(".item()")).path)
     depth, commands = example()
-    git(tmp_path, "clone", f"--depth={depth}", project.path.as_uri(), "clone")
+    git(tmp_path, "clone", *([f"--depth={depth}"] if depth else []), project.path.as_uri(), "clone")
     project.env["PATH"] = f"{Path(sys.executable).parent}:{project.env['PATH']}"
-    project.env["PYTEST_ADDOPTS"] = " ".join(QUICK)
     done = subprocess.run(
         ["sh", "-ec", "\n".join(commands)], cwd=tmp_path / "clone", env=project.env
     )
     assert done.returncode == 1
     assert "**regressed**" in (tmp_path / "clone/gate.md").read_text()
-    assert "<failure" in (tmp_path / "clone/gate.xml").read_text()
+    assert "test_a.py:3 now waits for the device" in (tmp_path / "clone/gate.xml").read_text()
