@@ -45,9 +45,10 @@ AS_BEFORE = r"bert\S+ +\| (unchanged|inconclusive) +\| +[+-]\d\.\d%"
 # A line with one of these options is also run on the stand-in, and must print the pattern.
 # The other lines only select cases, or need a hub, data or a second environment.
 PRINTED = {
-    "--gpubench-against=main": rf"Baseline: main .*\n.*\n{AS_BEFORE}",
+    "benches --gpubench-against=main  ": rf"Baseline: main .*\n.*\n{AS_BEFORE}",
     "--gpubench-compare=": rf"Baseline: base.json .*\n(.*\n)+{AS_BEFORE}",
-    "--gpubench-dry-run": r"predicted_peak.*\nbert\S+ +\|.* yes",
+    "--gpubench-dry-run --gpubench-against": r"bert\S+ +\| unchanged +\| +0%",
+    "--gpubench-dry-run --gpubench-memory": r"predicted_peak.*\nbert\S+ +\|.* yes",
     "--gpubench-batch-size auto": r"bert\[fp16-bsauto=\d+-1gpu\]",
     "--gpubench-compile-csv=": r"speedup.*\nbert\S+ +\| +0 \| +\d",
 }

@@ -25,7 +25,7 @@ from pytest_gpubench.rank.predict.step_counter import StepCounter
 from pytest_gpubench.rank.predict.storages import Storages
 
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
-_XLA, _META = 9, 14
+_CUDA, _XLA, _META = 1, 9, 14
 """Of c10::DeviceType, whose numbers are part of torch's stable interface."""
 _LIBRARIES: list[torch.library.Library] = []
 
@@ -47,6 +47,8 @@ def _guard_nothing() -> None:
     c10 = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
     guards = (ctypes.c_void_p * (_META + 1)).in_dll(c10, _GUARDS)
     guards[_XLA] = guards[_META]
+    # So does CUDA in a torch that was built for the CPU, for the compiler's own fake tensors.
+    guards[_CUDA] = guards[_CUDA] or guards[_META]
 
 
 def is_stand_in(found: object) -> bool:
