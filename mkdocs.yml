@@ -47,6 +47,7 @@ nav:
       - running.md
       - gate.md
       - gate-metrics.md
+      - bisect.md
       - ci.md
       - reports.md
       - history.md

@@ -1,5 +1,7 @@
 """Options, and living beside other projects."""
 
+import sys
+
 import pytest
 
 from tests.project import refusal
@@ -30,6 +32,8 @@ READS_FLAG = "def test_flag(pytestconfig): print('GOT', pytestconfig.getoption('
         (["--gpubench-peak-tflops=fast"], "--gpubench-peak-tflops: 'fast'"),
         (["--gpubench-memory-limit=24"], "'24' has no unit; write 24GiB"),
         (["--junitxml=/proc/out.xml"], "--junitxml: cannot write"),
+        (["--gpubench-bisect"], "it needs --gpubench-against with a git ref"),
+        (["--gpubench-bisect", f"--gpubench-against={sys.executable}"], "is an environment, but"),
         (["-o", "gpubench_steps=many"], "gpubench_steps: 'many'"),
     ],
 )

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from pytest_gpubench.analysis import baseline, milabench_rules, sequence, verdict
 from pytest_gpubench.analysis.baseline import Baseline, Present
+from pytest_gpubench.analysis.metric_verdicts import in_dry_run
 from pytest_gpubench.results.record import CaseResult, Comparison, Gate, Run, key_of
 
 
@@ -32,7 +33,7 @@ def compare(
 
     def judged(case: CaseResult) -> Comparison | None:
         if case.work and case.outcome == "ok":
-            return base.compare_work(case, case.work, rules)
+            return in_dry_run(base.compare_work(case, case.work, rules), case)
         measured = verdict.measurements_of(case)
         if measured:
             return sequence.advised(base.compare(case, measured, rules), paired=False)

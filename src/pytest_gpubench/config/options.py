@@ -213,6 +213,11 @@ class Options(RankOptions):
         default=None,
         off_if_empty=True,
     )
+    bisect: bool = switch(
+        "with --gpubench-against and a commit, also name the first commit at which each failing "
+        "case regressed",
+        affects_memory=False,
+    )
     compare: tuple[str, ...] = name_or_path_option(
         "RUN",
         values.stored_runs,

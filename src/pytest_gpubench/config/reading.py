@@ -52,6 +52,7 @@ def read_options(config: pytest.Config) -> Options:
     )
     _check_ini_file(config)
     options = _with_one_gate(options, config)
+    _check_bisect(options, config)
     _check_clashes(options)
     return options
 
@@ -105,6 +106,16 @@ def _with_one_gate(options: Options, config: pytest.Config) -> Options:
     elif options.compare and options.against:
         raise UserError("give --gpubench-compare or --gpubench-against, and not both")
     return options
+
+
+def _check_bisect(options: Options, config: pytest.Config) -> None:
+    """The flag needs a commit. The ini setting is for the runs that have one."""
+    only_looks = any(config.getoption(name, False) for name in _ONLY_LOOKING)
+    if config.getoption("gpubench_bisect") and not (options.against or only_looks):
+        raise UserError(
+            "--gpubench-bisect searches the commits since a base, so it needs "
+            "--gpubench-against with a git ref, such as --gpubench-against=main"
+        )
 
 
 def _check_clashes(options: Options) -> None:

@@ -11,15 +11,24 @@ from pytest_gpubench.analysis import renamed, verdict
 from pytest_gpubench.analysis.absent import absent
 from pytest_gpubench.analysis.baseline import obstacle
 from pytest_gpubench.analysis.stats.stopping import PAIRED_LIMITS
-from pytest_gpubench.base.secrets import redact
 from pytest_gpubench.cases.target import Target
+from pytest_gpubench.gate.bisect import Search
 from pytest_gpubench.gate.checkout import Checkout
+from pytest_gpubench.gate.commits import Commits
 from pytest_gpubench.gate.environment import Environment
 from pytest_gpubench.gate.judge import Judged
 from pytest_gpubench.gate.side import Method, Side, Version
 from pytest_gpubench.launch.batch_search import BatchSearch, Fit
 from pytest_gpubench.launch.executor import Executor
-from pytest_gpubench.results.record import CaseSpec, Comparison, Gate, Selection, key_of
+from pytest_gpubench.results.record import (
+    Bisection,
+    CaseResult,
+    CaseSpec,
+    Comparison,
+    Gate,
+    Selection,
+    key_of,
+)
 
 
 class AgainstJudge:
@@ -35,6 +44,9 @@ class AgainstJudge:
         self._executor, self._plan = executor, executor.plan
         self._source, self._method = source, method
         self._base = Side(executor, config, source)
+        self._commits: Commits | None = None
+        if self._plan.options.bisect and isinstance(source, Checkout):
+            self._commits = Commits(executor, config, source, self._base)
         self._cases = 1
         self._renamed: list[str] = []
 
@@ -90,16 +102,23 @@ class AgainstJudge:
             if base and self.passed_before(target):
                 return Judged(conclusion, verdict.of_other_unit(base.target.spec, case))
             return Judged(conclusion, self._without_base(case))
-        options = self._plan.options
-        rules = verdict.Rules(options.tolerance, options.memory_tolerance, self._cases).of(case)
         own = Version(target, self._executor.own_origin())
         with self._executor.lease(target) as lease:
-            return self._method(self._executor, lease, base, own, rules)
+            return self._method(self._executor, lease, base, own, self._rules(case))
+
+    def bisect(self, target: Target, result: CaseResult) -> Bisection | None:
+        if self._commits is None:
+            return None
+        rules = self._rules(target.spec)
+        return Search(self._executor, self._commits, self._method, rules, target, result).run()
+
+    def _rules(self, case: CaseSpec) -> verdict.Rules:
+        options = self._plan.options
+        return verdict.Rules(options.tolerance, options.memory_tolerance, self._cases).of(case)
 
     def _without_base(self, case: CaseSpec) -> Comparison:
-        node_id = case.location.node_id if case.location else ""
-        for name, error in self._base.found.errors.items():
-            if node_id.startswith(name):
-                reason = f"the base cannot collect it: {redact(error)}"
-                return verdict.undecided(reason, counted=self._plan.options.dry_run)
+        error = self._base.collection_error(case)
+        if error is not None:
+            reason = f"the base cannot collect it: {error}"
+            return verdict.undecided(reason, counted=self._plan.options.dry_run)
         return Comparison(verdict="new")

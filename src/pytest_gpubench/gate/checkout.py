@@ -25,6 +25,7 @@ from pytest_gpubench.protocol.variables import Changes
 
 class Checkout(Struct, tag=True, kw_only=True, dict=True):
     label: str
+    commit: str
     tree: str
     folder: str
     """The copy of the commit. `tree` and `folder` are real paths, with links resolved."""
@@ -137,6 +138,7 @@ def check_out(tree: Path, commit: str, folder: Path, label: str, config: pytest.
             ini_file.write_bytes(os.fsencode(text))
     return Checkout(
         label=label,
+        commit=commit,
         tree=str(tree),
         folder=str(folder),
         changed=changed,

@@ -30,7 +30,12 @@ def settle(config: pytest.Config, options: Options) -> object:
     plan = make_plan(config, options)
     try:
         if options.against:
-            return msgspec.to_builtins(_other_side(config, options.against))
+            base = _other_side(config, options.against)
+            if isinstance(base, Environment) and config.getoption("gpubench_bisect"):
+                raise UserError(
+                    f"{options.against} is an environment, but --gpubench-bisect needs a git ref"
+                )
+            return msgspec.to_builtins(base)
         return msgspec.to_builtins(choose_runs(plan, config.rootpath))
     except (UserError, OSError) as error:
         flag = "--gpubench-against" if options.against else "--gpubench-compare"

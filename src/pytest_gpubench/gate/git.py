@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpubench.base.errors import UserError
@@ -22,6 +23,14 @@ _PLAIN = (
 )
 _SUBMODULE_MODE, _SYMLINK_MODE = "160000", "120000"
 _CACHES = re.compile(r"(^|/)(__pycache__|\.gpubench|\.(pytest|mypy|ruff)_cache)(/|$)|\.pyc$")
+
+
+@dataclass(frozen=True)
+class Logged:
+    hash: str
+    parents: tuple[str, ...]
+    """Empty for a first commit, and where a shallow clone ends."""
+    subject: str
 
 
 def top_of(folder: Path) -> Path:
@@ -46,7 +55,7 @@ def how_to_get(tree: Path, ref: str) -> str:
     """Why the clone does not have this commit, and the command that fetches it."""
     if ".." in ref:
         return f"{ref} is a range; for the fork point, give $(git merge-base BRANCH HEAD)"
-    shallow = _git(tree, "rev-parse", "--is-shallow-repository") == "true"
+    shallow = is_shallow(tree)
     clone = "shallow clone" if shallow else "clone"
     problem = f"this {clone} has no commit {ref}"
     name, remote = re.split(r"[~^]", ref)[0], _remote(tree)
@@ -66,6 +75,38 @@ def how_to_get(tree: Path, ref: str) -> str:
         everything = f"+refs/heads/*:refs/remotes/{remote}/*"
         fetch = [*unshallow, "--tags", remote, everything]
     return f"{problem}. If the remote has it, this gets it: {shlex.join(['git', 'fetch', *fetch])}"
+
+
+def is_shallow(tree: Path) -> bool:
+    return _git(tree, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def log(tree: Path, base: str, head: str) -> list[Logged]:
+    """The commits that `head` has and `base` has not, each after its parents."""
+    order = ("--topo-order", "--reverse")
+    form = ("-z", "--no-show-signature", "--encoding=UTF-8", "--format=%H %P%n%s")
+    found = []
+    for entry in _git(tree, "log", *order, *form, head, f"^{base}", "--").split("\0"):
+        if entry:
+            hashes, _, subject = entry.partition("\n")
+            commit, *parents = hashes.split()
+            found.append(Logged(commit, tuple(parents), subject))
+    return found
+
+
+def merge_base(tree: Path, one: str, other: str) -> str | None:
+    """The newest commit that both have; None if their histories are unrelated."""
+    try:
+        return _git(tree, "merge-base", one, other)
+    except UserError:
+        return None
+
+
+def has_changes(tree: Path) -> bool:
+    """Whether the working tree differs from HEAD, in more than caches and ignored files."""
+    every = ("--no-renames", "--untracked-files=all", "--ignore-submodules=none")
+    entries = _git(tree, "status", "--porcelain", "-z", *every).split("\0")
+    return any(entry and not _CACHES.search(entry[3:]) for entry in entries)
 
 
 def is_ignored(tree: Path, file: Path) -> bool:

@@ -10,7 +10,14 @@ from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.cases.target import Target
 from pytest_gpubench.launch.batch_search import BatchSearch, Fit
 from pytest_gpubench.launch.supervise.conclusion import Conclusion
-from pytest_gpubench.results.record import Comparison, Gate, Measurement, Selection
+from pytest_gpubench.results.record import (
+    Bisection,
+    CaseResult,
+    Comparison,
+    Gate,
+    Measurement,
+    Selection,
+)
 
 
 class WrongCode(UserError):
@@ -44,3 +51,6 @@ class Judge(Protocol):
     def measure(self, target: Target) -> Judged: ...
 
     def passed_before(self, target: Target) -> bool: ...
+
+    def bisect(self, target: Target, result: CaseResult) -> Bisection | None:
+        """The first commit at which a case failed the gate. None without --gpubench-bisect."""

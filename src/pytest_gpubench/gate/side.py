@@ -19,7 +19,7 @@ from pytest_gpubench.gate.provenance import wrong_file
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.launch.supervise.conclusion import Conclusion
 from pytest_gpubench.protocol.messages import Origin, Survey, Surveyed
-from pytest_gpubench.results.record import key_of
+from pytest_gpubench.results.record import CaseSpec, key_of
 
 _FLAG = "--gpubench-against"
 
@@ -65,6 +65,12 @@ class Side:
         is_fitted = self._plan.chooses_batch(target)
         batch_size = self._plan.sizing(own).batch_size if is_fitted else target.spec.batch_size
         return Version(own.with_batch(batch_size), self.origin, self._review)
+
+    def collection_error(self, case: CaseSpec) -> str | None:
+        """Why this side cannot collect the case's file or folder, if it cannot."""
+        node_id = case.location.node_id if case.location else ""
+        errors = self.found.errors.items()
+        return next((redact(error) for name, error in errors if node_id.startswith(name)), None)
 
     def can_run(self, target: Target) -> bool:
         return not (self._plan.lack_of_hardware(target.spec) or self._plan.sizing(target).lacks)

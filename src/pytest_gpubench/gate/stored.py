@@ -19,6 +19,7 @@ from pytest_gpubench.launch.batch_search import BatchSearch, Fit
 from pytest_gpubench.launch.executor import Executor, Lease
 from pytest_gpubench.results import store
 from pytest_gpubench.results.record import (
+    CaseResult,
     CaseSpec,
     Device,
     Gate,
@@ -94,6 +95,9 @@ class StoredJudge:
 
     def passed_before(self, target: Target) -> bool:
         return self._baseline.passed_like(target.spec)
+
+    def bisect(self, target: Target, result: CaseResult) -> None:
+        """A stored run has no commits to search."""
 
     def batch_for(self, target: Target, batch_search: BatchSearch) -> Fit | None:
         key = key_of(target.spec.id)

@@ -10,7 +10,7 @@ from pytest_gpubench.analysis import verdict
 from pytest_gpubench.analysis.score import relative_score
 from pytest_gpubench.base.precision import FP32
 from pytest_gpubench.base.text import UNKNOWN, figure, plural, signed_percent
-from pytest_gpubench.report import counted, metrics
+from pytest_gpubench.report import bisection, counted, metrics
 from pytest_gpubench.report.facts import Names
 from pytest_gpubench.report.layout import Table, left, right
 from pytest_gpubench.results.record import CaseResult, Change, Comparison, Gate, Run, Verdict
@@ -107,9 +107,28 @@ def sentence(case: CaseResult) -> str:
 
 
 def with_causes(case: CaseResult) -> str:
-    """The case's `sentence`, and a line for each cause: a failed test's message."""
+    """The case's `sentence`, and a line for each of its `details`: a failed test's message."""
     assert case.comparison is not None
-    return "\n".join([sentence(case), *(f"  {cause.text}" for cause in case.comparison.causes)])
+    return "\n".join([sentence(case), *(f"  {line}" for line in details(case.comparison))])
+
+
+def details(comparison: Comparison, most_causes: int | None = None) -> list[str]:
+    """The lines under an explanation: the causes, and then the commit."""
+    causes = [cause.text for cause in comparison.causes[:most_causes]]
+    return [*causes, *first_commit(comparison, most_causes)]
+
+
+def first_commit(comparison: Comparison, most_causes: int | None = None) -> list[str]:
+    """What the bisection found, with that commit's own explanation and causes."""
+    found = comparison.bisection
+    if found is None:
+        return []
+    lines = [bisection.finding(found)]
+    if found.comparison and found.suspects:
+        place = bisection.place_of_comparison(found)
+        causes = (cause.text for cause in found.comparison.causes[:most_causes])
+        lines += (f"{place}: {text}" for text in (explanation(found.comparison), *causes))
+    return lines
 
 
 def explanation(comparison: Comparison) -> str:

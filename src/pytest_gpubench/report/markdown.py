@@ -108,8 +108,8 @@ def _gate(run: Run, gate: Gate, names: Names) -> Iterator[str]:
 
 
 def _explained(name: str, comparison: Comparison) -> str:
-    causes = (f"  - {_code(cause.text)}" for cause in comparison.causes[:_MAX_CAUSES])
-    return "\n".join([f"{_code(name)}: {_code(comparisons.explanation(comparison))}", *causes])
+    details = (f"  - {_code(line)}" for line in comparisons.details(comparison, _MAX_CAUSES))
+    return "\n".join([f"{_code(name)}: {_code(comparisons.explanation(comparison))}", *details])
 
 
 def _breakdown(run: Run, names: Names) -> Iterator[str]:

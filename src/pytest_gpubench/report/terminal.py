@@ -132,7 +132,7 @@ def _gate(run: Run, names: Names, width: int) -> Iterator[Line]:
     for (case, comparison), style in zip(compared, styles, strict=True):
         if comparisons.needs_explanation(comparison):
             yield Line(f"{names[case.id]}: {comparisons.explanation(comparison)}", style)
-            yield from (Line(f"  {cause.text}", style) for cause in comparison.causes)
+            yield from (Line(f"  {line}", style) for line in comparisons.details(comparison))
     scope = comparisons.scope(run)
     if scope:
         yield Line(scope)

@@ -261,6 +261,27 @@ class MetricChange(Struct, frozen=True, kw_only=True):
     """Why there is no change."""
 
 
+class Commit(Struct, frozen=True, kw_only=True):
+    hash: str
+    """Empty for the working tree's uncommitted changes."""
+    subject: str
+
+
+class Bisection(Struct, frozen=True, kw_only=True):
+    """The search for the first commit at which a case regressed."""
+
+    suspects: tuple[Commit, ...] = ()
+    """Oldest first, and the last has regressed. Several if some could not be judged."""
+    comparison: Comparison | None = None
+    """Of the last suspect, with that commit's line numbers. None if it is the gate's own."""
+    fork_point: str | None = None
+    """The commit that it was compared with, if that is not the base."""
+    comparisons: int = 0
+    """How many commits were tried."""
+    reason: str | None = None
+    """Why there is no suspect, or why one could not be judged."""
+
+
 class Comparison(Struct, frozen=True, kw_only=True):
     verdict: str
     reason: str | None = None
@@ -280,6 +301,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     causes: tuple[Cause, ...] = ()
     """What accounts for a regression, the gravest first."""
     metrics: tuple[MetricChange, ...] = ()
+    bisection: Bisection | None = None
 
     @property
     def changes(self) -> list[Change]:

@@ -8,25 +8,27 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pytest_gpubench.base.secrets import redact, redact_id, redact_variant
-from pytest_gpubench.results.record import CaseResult, Failure, Replica, Run, Selection
+from pytest_gpubench.results.record import (
+    Bisection,
+    CaseResult,
+    Comparison,
+    Failure,
+    Replica,
+    Run,
+    Selection,
+)
 
 _Value = TypeVar("_Value")
 
 
 def redacted_case(case: CaseResult) -> CaseResult:
     """The case with no secret in any text that a benchmark can put there."""
-    comparison = case.comparison
-    if comparison and comparison.reason:
-        comparison = replace(comparison, reason=redact(comparison.reason))
-    if comparison and comparison.causes:
-        causes = tuple(replace(cause, text=redact(cause.text)) for cause in comparison.causes)
-        comparison = replace(comparison, causes=causes)
     return replace(
         case,
         reason=case.reason and redact(case.reason),
         notes=tuple(map(redact, case.notes)),
         replicas=tuple(map(_redacted_replica, case.replicas)),
-        comparison=comparison,
+        comparison=case.comparison and _redacted_comparison(case.comparison),
     )
 
 
@@ -76,6 +78,24 @@ def _renamed(case: CaseResult, variant: str) -> CaseResult:
         name=renamed(case.name),
         variant=variant,
         location=place,
+    )
+
+
+def _redacted_comparison(comparison: Comparison) -> Comparison:
+    return replace(
+        comparison,
+        reason=comparison.reason and redact(comparison.reason),
+        causes=tuple(replace(cause, text=redact(cause.text)) for cause in comparison.causes),
+        bisection=comparison.bisection and _redacted_bisection(comparison.bisection),
+    )
+
+
+def _redacted_bisection(bisection: Bisection) -> Bisection:
+    return replace(
+        bisection,
+        suspects=tuple(replace(each, subject=redact(each.subject)) for each in bisection.suspects),
+        comparison=bisection.comparison and _redacted_comparison(bisection.comparison),
+        reason=bisection.reason and redact(bisection.reason),
     )
 
 

@@ -50,6 +50,18 @@ def fail(report: pytest.TestReport, message: str) -> None:
     vars(report).pop("wasxfail", None)
 
 
+def add_to_failure(report: pytest.TestReport, message: str) -> None:
+    """Add to a failed report's text, and to the short message that JUnit shows."""
+    text = inert(redact(message))
+    crash = getattr(report.longrepr, "reprcrash", None)
+    add_section = getattr(report.longrepr, "addsection", None)
+    if crash and add_section:
+        crash.message += f"\n{text}"
+        add_section("Bisection", text)
+    else:
+        report.longrepr = f"{report.longreprtext}\n{text}"
+
+
 def result_of(
     case: CaseSpec, replicas: int, report: pytest.TestReport, conclusion: Conclusion | None
 ) -> CaseResult:

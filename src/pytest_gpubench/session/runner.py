@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from pytest_gpubench.analysis import metric_values, metric_verdicts, verdict
+from pytest_gpubench.analysis import metric_values, metric_verdicts, symptoms, verdict
 from pytest_gpubench.base.encoding import storable_json
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.base.precision import PRECISIONS
@@ -42,6 +42,7 @@ from pytest_gpubench.session.missing_case import MissingCase
 _JUDGED = pytest.StashKey[Judged]()
 _PLUGIN_TIMEOUT_S = pytest.StashKey[float]()
 _HOST_TOO_SMALL = "HostTooSmall"
+_NOT_COMPARED = "it could not be compared: "
 _CANNOT_RUN = (UserError, ForkServerLost, OSError)
 
 
@@ -283,8 +284,15 @@ class Runner:
         if comparison:
             comparison = metric_verdicts.in_dry_run(comparison, case)
         result = replace(result, comparison=comparison, repeats=judged.repeats if judged else ())
-        if verdict.fails(comparison, self._collected.gate) and not report.failed:
+        if comparison is None or not verdict.fails(comparison, self._collected.gate):
+            return result
+        if comparison.verdict in symptoms.FAILING and not _was_not_compared(comparison):
+            comparison = replace(comparison, bisection=self._judge.bisect(target, result))
+            result = replace(result, comparison=comparison)
+        if not report.failed:
             outcome.fail(report, comparisons.with_causes(result))
+        elif comparison.bisection:
+            outcome.add_to_failure(report, "\n".join(comparisons.first_commit(comparison)))
         return result
 
 
@@ -317,4 +325,8 @@ def _refusal_by_host(conclusion: Conclusion) -> str | None:
 def _not_compared(error: Exception, session: pytest.Session) -> Comparison:
     if isinstance(error, WrongCode):
         session.shouldfail = "the base did not run the base's code"
-    return Comparison(verdict="missing", reason=f"it could not be compared: {error}")
+    return Comparison(verdict="missing", reason=f"{_NOT_COMPARED}{error}")
+
+
+def _was_not_compared(comparison: Comparison) -> bool:
+    return (comparison.reason or "").startswith(_NOT_COMPARED)

@@ -107,6 +107,8 @@ def _gate(run: Run, entries: dict[str, Entry], names: Names) -> dict[str, Any] |
     return {
         "columns": table.columns,
         "changes": changes,
+        "details": comparisons.details,
+        "first_commit": comparisons.first_commit,
         "metrics": comparisons.metrics_table(run, names),
         "failing": [change for change in changes if change.tone == "bad"],
         "tally": comparisons.tally(run.cases),
