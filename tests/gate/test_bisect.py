@@ -172,6 +172,8 @@ class Repository:
             return verdict.of_pairs(self.measured(old), self.measured(new), rules)
 
         def method(executor, lease, old, new, rules):
+            # Otherwise the sides take turns, in which no metric is measured.
+            assert new.target.spec.metrics == {"ms": "lower"}
             return Judged(None, compare(old.origin, new.origin))
 
         result = replace(self.subject, comparison=compare(base, ""))

@@ -29,13 +29,20 @@ BENCHES = """
     def test_allowed(gpubench):
         pace.run(gpubench, 20 if NEW else 1000)
 
+    @pytest.mark.gpubench(metrics={} if NEW else {"errors": "lower"})
     def test_faster(gpubench):
         pace.run(gpubench, 50_000 if NEW else 1000)
+        gpubench.record(errors=0)
 
     @pytest.mark.gpubench(memory_tolerance=2.5)
     def test_fatter(gpubench):
         held = b"x" * ((300 if NEW else 100) << 20)
         pace.run(gpubench, 1000)
+
+    @pytest.mark.gpubench(metrics={"accuracy": "higher"})
+    def test_not_a_number(gpubench):
+        pace.run(gpubench, 1000)
+        gpubench.record(accuracy=float("nan"))
 
     def test_breaks(gpubench):
         assert not NEW
@@ -72,7 +79,7 @@ BENCHES = """
     if NEW:
         del test_removed, test_unwanted
     else:
-        del test_added
+        del test_added, test_not_a_number
 
     def test_plain(): pass
 """
@@ -89,6 +96,7 @@ EXPECTED = {
     "marked": "missing",
     "skips": "missing",
     "never": None,
+    "not_a_number": None,
     "recounted": "missing",
     "added": "new",
     "removed": "missing",
@@ -145,7 +153,7 @@ def test_the_exit_code_and_junit_agree_with_the_verdicts(gated):
     for name, verdict in verdicts(gated).items():
         assert gated.properties(name).get("gpubench.verdict") == verdict
         failed = gated.junit(name).find("failure") is not None
-        assert failed == (verdict in ("regressed", "missing")), name
+        assert failed == (verdict in ("regressed", "missing") or name == "not_a_number"), name
     assert "<error" not in gated.junit_text
 
 
@@ -171,6 +179,16 @@ def test_a_metric_is_judged_against_a_base_that_did_not_declare_it(gated):
     assert properties["gpubench.metric.accuracy.verdict"] == "improved"
 
 
+def test_a_metric_that_only_the_base_declares_is_judged_but_not_passed_on(gated):
+    faster = gated.case("faster")
+    assert [metric["verdict"] for metric in faster["comparison"]["metrics"]] == ["unchanged"]
+    assert "lower" not in json.dumps([faster["metrics"], faster["repeats"]])
+
+
+def test_a_declared_metric_that_is_not_a_number_fails_even_a_new_case(gated):
+    assert "metric 'accuracy', but its value is NaN" in gated.failure("not_a_number")["message"]
+
+
 def test_no_case_fails_on_fewer_than_six_processes(gated):
     assert len(gated.case("slower")["repeats"]) >= 6
 
@@ -178,7 +196,7 @@ def test_no_case_fails_on_fewer_than_six_processes(gated):
 def test_the_summary_is_worst_first_and_has_the_relative_score(gated):
     shown = re.findall(r"^\S+ +\| (\w+)", gated.section("Gate"), re.M)[1:]
     order = ["regressed", "missing", "inconclusive", "improved", "unchanged", "new"]
-    assert len(shown) == len(EXPECTED) - 1
+    assert len(shown) == len(EXPECTED) - 2
     assert shown == sorted(shown, key=order.index)
     assert re.search(r"Relative score: 0\.\d+ of the baseline's speed, over 6 ", gated.out)
 
@@ -188,7 +206,7 @@ def test_github_gets_the_summary_and_annotations(gated):
     assert comment.startswith("### gpubench: FAIL")
     assert gated.project.read("job.md") == f"Earlier step\n\n{comment}"
     errors = re.findall(r"^::error .*", gated.out, re.M)
-    assert len(errors) == 9
+    assert len(errors) == 10
     assert all(re.search(r",file=test_bench.py,line=\d+::", line) for line in errors)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import pytest
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,6 +34,10 @@ class Target(Struct, frozen=True, kw_only=True):
 
     def with_batch(self, batch_size: int) -> Target:
         return replace(self, spec=replace(self.spec, batch_size=batch_size))
+
+    def with_metrics(self, metrics: Mapping[str, str]) -> Target:
+        """The case as if it also declared these. The gate measures a case with metrics alone."""
+        return replace(self, spec=replace(self.spec, metrics={**metrics, **self.spec.metrics}))
 
 
 def target_of(item: pytest.Function, case: Case, size: str) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import pytest
@@ -26,6 +27,7 @@ from pytest_gpubench.results.record import (
     CaseSpec,
     Comparison,
     Gate,
+    Measurement,
     Selection,
     key_of,
 )
@@ -102,9 +104,10 @@ class AgainstJudge:
             if base and self.passed_before(target):
                 return Judged(conclusion, verdict.of_other_unit(base.target.spec, case))
             return Judged(conclusion, self._without_base(case))
-        own = Version(target, self._executor.own_origin())
+        own = Version(target.with_metrics(base.target.spec.metrics), self._executor.own_origin())
         with self._executor.lease(target) as lease:
-            return self._method(self._executor, lease, base, own, self._rules(case))
+            judged = self._method(self._executor, lease, base, own, self._rules(case))
+        return _as_declared(judged, case)
 
     def bisect(self, target: Target, result: CaseResult) -> Bisection | None:
         if self._commits is None:
@@ -122,3 +125,14 @@ class AgainstJudge:
             reason = f"the base cannot collect it: {error}"
             return verdict.undecided(reason, counted=self._plan.options.dry_run)
         return Comparison(verdict="new")
+
+
+def _as_declared(judged: Judged, case: CaseSpec) -> Judged:
+    """Forget the base's declarations, or this run would pass them on as a stored baseline."""
+
+    def own(measured: Measurement) -> Measurement:
+        values = (replace(each, better=case.metrics.get(each.name)) for each in measured.metrics)
+        return replace(measured, metrics=tuple(values))
+
+    judged.conclusion.update(metrics=case.metrics)
+    return dataclasses.replace(judged, repeats=tuple(map(own, judged.repeats)))

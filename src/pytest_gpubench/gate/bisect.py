@@ -113,6 +113,7 @@ class Search:
         why = obstacle(old, new) or (f"it counts {new.unit}" if new.unit != old.unit else None)
         if why:
             return _Step("unknown", reason=why)
+        after = replace(after, target=after.target.with_metrics(self._rules.metrics))
         with self._executor.lease(after.target) as lease:
             judged = self._method(self._executor, lease, before, after, self._rules)
         found = judged.comparison

@@ -30,12 +30,7 @@ def settle(config: pytest.Config, options: Options) -> object:
     plan = make_plan(config, options)
     try:
         if options.against:
-            base = _other_side(config, options.against)
-            if isinstance(base, Environment) and config.getoption("gpubench_bisect"):
-                raise UserError(
-                    f"{options.against} is an environment, but --gpubench-bisect needs a git ref"
-                )
-            return msgspec.to_builtins(base)
+            return msgspec.to_builtins(_other_side(config, options.against))
         return msgspec.to_builtins(choose_runs(plan, config.rootpath))
     except (UserError, OSError) as error:
         flag = "--gpubench-against" if options.against else "--gpubench-compare"
@@ -60,18 +55,18 @@ def _other_side(config: pytest.Config, name: str) -> Checkout | Environment:
     if name.startswith(("/", ".", "~")):
         if python is None:
             raise UserError(f"{name} is neither a python nor a folder with bin/python in it")
-        return environment.environment_of(python, name)
+        return _environment(config, python, name)
     try:
         tree = _repository(config)
     except UserError:
         if python is None:
             raise
-        return environment.environment_of(python, name)
+        return _environment(config, python, name)
     commit = git.resolve(tree, name)
     if commit and python:
         raise UserError(f"{name} is both a git ref and an environment: write {name}^0 or ./{name}")
     if python:
-        return environment.environment_of(python, name)
+        return _environment(config, python, name)
     if commit is None:
         raise UserError(git.how_to_get(tree, name))
     scratch = Path(tempfile.mkdtemp(prefix="gpubench-base-")).resolve()
@@ -80,6 +75,12 @@ def _other_side(config: pytest.Config, name: str) -> Checkout | Environment:
     folder = scratch / (tree.name or "root")
     label = commit[:12] if commit.startswith(name) else f"{name} ({commit[:12]})"
     return check_out(tree, commit, folder, label, config)
+
+
+def _environment(config: pytest.Config, python: Path, name: str) -> Environment:
+    if config.getoption("gpubench_bisect"):
+        raise UserError(f"{name} is an environment, but --gpubench-bisect needs a git ref")
+    return environment.environment_of(python, name)
 
 
 def _repository(config: pytest.Config) -> Path:
