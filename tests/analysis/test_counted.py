@@ -57,6 +57,8 @@ AUTOCAST = {"flop": {"bf16": 1e12}, "launches": 160, "casts": 60, "bytes_read": 
         ({"collectives": 100}, {"collectives": 101}, "regressed"),
         ({}, {"copies": 1, "copied_bytes": 64}, "unchanged"),
         ({}, {"copies": 1, "copied_bytes": GIB}, "regressed"),
+        ({}, {"bytes_written": 0.11 * GIB, "cloned_bytes": 0.11 * GIB}, "regressed"),
+        ({}, {"bytes_written": 0.09 * GIB, "cloned_bytes": 0.09 * GIB}, "unchanged"),
         ({}, {"kept_graphs": 1}, "regressed"),
         ({}, {"kept_bytes": 512}, "unchanged"),
         ({}, {"kept_bytes": 1 << 20}, "regressed"),

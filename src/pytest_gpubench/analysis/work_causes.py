@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_gpubench.analysis.line_pairs import earlier_lines
 from pytest_gpubench.analysis.work_counts import COUNTS, cost, waits
-from pytest_gpubench.base.text import amount_of_bytes, percent, short
+from pytest_gpubench.base.text import amount_of_bytes, short
 from pytest_gpubench.results.record import Cause, Counts, LineWork, Work
 
 _MOST_CAUSES = 4
@@ -126,13 +126,18 @@ def _work(grown: _Grown) -> str:
         return f"multiplies in {kind}, was {was}: {of_step}"
     if not sum(before.values()):
         return f"adds products in {kind}: {of_step}"
-    return f"does {sum(now.values()) / sum(before.values()):.2f} times its earlier FLOP: {of_step}"
+    return (
+        f"does {short(sum(now.values()) / sum(before.values()))} times its earlier FLOP: {of_step}"
+    )
 
 
 def _traffic(grown: _Grown) -> str:
-    before = COUNTS["traffic"].of(grown.base.total)
-    share = f", {percent(grown.growth / before)} of the earlier step's" if before else ""
-    return f"reads and writes {amount_of_bytes(grown.growth)} more{share}{_operators(grown)}"
+    return f"reads and writes {amount_of_bytes(grown.growth)} more in every step{_operators(grown)}"
+
+
+def _cloned_bytes(grown: _Grown) -> str:
+    # Each byte is read once and written once.
+    return f"copies {amount_of_bytes(grown.growth / 2)} more on the device in every step"
 
 
 def _launches(grown: _Grown) -> str:
@@ -164,6 +169,7 @@ _WORDS: dict[str, Callable[[_Grown], str]] = {
     "kept_bytes": _kept_bytes,
     "work": _work,
     "traffic": _traffic,
+    "cloned_bytes": _cloned_bytes,
     "launches": _launches,
     "uncompiled_launches": _launches,
     "copied_bytes": _copied_bytes,

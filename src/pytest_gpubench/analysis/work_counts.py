@@ -97,6 +97,15 @@ COUNTS = {
     ),
     "work": Count("weighted FLOP", weighted_flop, "traded", unit="flop", weight=1),
     "traffic": Count("traffic", traffic, "traded", unit="bytes", weight=_MEMORY_BYTE),
+    # A copy computes nothing, so it gets a fifth of the tolerance.
+    "cloned_bytes": Count(
+        "copies on the device",
+        lambda c: c.cloned_bytes,
+        "traded",
+        unit="bytes",
+        weight=_MEMORY_BYTE,
+        share_of=lambda c: traffic(c) / 5,
+    ),
     "uncompiled_launches": Count(
         "launches outside compiled code",
         _uncompiled,

@@ -81,6 +81,8 @@ def _share(change: WorkChange | None) -> str:
     if change.new >= 101 * change.base:
         return ">+9999%"
     share = change.new / change.base - 1 if change.base else -1
+    if abs(share) < 0.0005:
+        return "0%"
     return f"{share:+.{0 if abs(share) >= 0.9995 else 1}%}"
 
 

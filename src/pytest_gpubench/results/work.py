@@ -26,6 +26,8 @@ class Counts(Struct, kw_only=True, omit_defaults=True):
     """Of matrix products, convolutions and attention, by arithmetic type."""
     bytes_read: float = 0.0
     bytes_written: float = 0.0
+    cloned_bytes: float = 0.0
+    """Those of the bytes read and written that only copy a tensor, as `.contiguous()` does."""
     launches: float = 0.0
     """Operators that run on the device. Views are not among them."""
     compiled_launches: float = 0.0

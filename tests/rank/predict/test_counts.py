@@ -29,6 +29,15 @@ def test_bytes(gpubench):
         picked = nn.functional.embedding(ids, table)  # picks
         picked + row.expand(1024, 256)  # broadcasts
         picked.zero_()  # overwrites
+        picked.contiguous().t().contiguous()  # clones
+
+def test_inference(gpubench):
+    x = ones(2, 8, 1024, 64, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        for _ in gpubench.steps():
+            x[0], x.unbind(), x.chunk(2), (x + 1)[0].split(2)
+            nn.functional.scaled_dot_product_attention(x, x, x)  # whole
+            nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)  # causal
 
 def test_waits(gpubench):
     x, ids, correct = ones(1024, 8), torch.arange(1024, device="cuda"), 0
@@ -136,8 +145,17 @@ def test_the_backward_pass_belongs_to_the_forward_line(result):
 
 def test_only_the_bytes_that_a_kernel_touches_count(result):
     (picks,), (broadcasts,), (overwrites,) = map(marked, ("picks", "broadcasts", "overwrites"))
-    assert by_line(result, "bytes", "bytes_read") == {picks: MIB + 8192, broadcasts: MIB + 1024}
+    (clones,) = marked("clones")
+    read = {picks: MIB + 8192, broadcasts: MIB + 1024, clones: MIB}
+    assert by_line(result, "bytes", "bytes_read") == read
     assert by_line(result, "bytes", "bytes_written")[overwrites] == MIB
+    assert by_line(result, "bytes", "cloned_bytes") == {clones: 2 * MIB}
+
+
+def test_views_work_in_inference_mode_and_causal_attention_counts_half(result):
+    (whole,), (causal,), flop = marked("whole"), marked("causal"), 4 * 16 * 1024 * 1024 * 64
+    expected = {whole: {"bf16": flop}, causal: {"bf16": flop / 2}}
+    assert by_line(result, "inference", "flop") == expected
 
 
 def test_each_wait_and_blocking_copy_is_found_and_nothing_else(result):

@@ -28,6 +28,7 @@ from pytest_gpubench.results.record import SourceLine
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
+_BUILTIN = re.compile(r"trace builtin operator `(\w+)`")
 _LONGEST_REASON = 120
 
 
@@ -117,7 +118,8 @@ def _reason_of(error: BaseException) -> str:
     cause = error.__cause__ or error.__context__
     if cause and hasattr(cause, "gb_type"):
         return _reason_of(cause)
-    return getattr(error, "gb_type", None) or str(error)
+    builtin = _BUILTIN.search(str(error))
+    return f"{builtin[1]}()" if builtin else getattr(error, "gb_type", None) or str(error)
 
 
 def _without_streams(state: Any) -> None:

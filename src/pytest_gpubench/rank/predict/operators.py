@@ -63,14 +63,18 @@ _ALSO_ELEMENTWISE = {
 }  # fmt: skip
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _NO_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
+_Place = tuple[int, str]
+"""An argument's position and its name."""
 
 
 @dataclass(frozen=True)
 class _Operator:
     name: str
     kind: Literal["free", "collective", "elementwise", "kernel"]
-    written: tuple[tuple[int, str], ...]
-    """The position and the name of each argument that it changes."""
+    written: tuple[_Place, ...] = ()
+    """The arguments that it changes."""
+    causal: _Place | None = None
+    """Its argument `is_causal`."""
 
 
 def tensors_in(values: Any) -> Iterator[torch.Tensor]:
@@ -110,8 +114,8 @@ def count(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any, is_compi
         tally.add("fused_operators", 1)
         return
     _count_waits(tally, name, args, kwargs)
-    for position, keyword in operator.written:
-        changed = tensors_in([args[position] if position < len(args) else kwargs.get(keyword)])
+    for place in operator.written:
+        changed = tensors_in([_argument(place, args, kwargs)])
         outputs += [tensor for tensor in changed if tensor is not result]
     outputs = list({id(tensor): tensor for tensor in outputs}.values())
     written = sum(_bytes(tensor) for tensor in outputs if tensor.is_cuda)
@@ -130,12 +134,22 @@ def count(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any, is_compi
     tally.add("bytes_written", written)
     formula = _FORMULAS.get(func.overloadpacket)
     if formula:
-        tally.flop[_arithmetic(name, args)] += formula(*args, **kwargs, out_val=result)
+        flop = formula(*args, **kwargs, out_val=result)
+        # A fused kernel skips the half of the scores that a causal mask hides.
+        is_causal = operator.causal and _argument(operator.causal, args, kwargs)
+        tally.flop[_arithmetic(name, args)] += flop / 2 if is_causal else flop
     is_cast = name == "_to_copy" and args[0].dtype != result.dtype
     tally.operators["cast" if is_cast else name] += 1
     tally.add("launches", 1)
     tally.add("compiled_launches", is_compiled)
     tally.add("casts", is_cast)
+    if name in ("clone", "_to_copy") and not is_cast:
+        tally.add("cloned_bytes", first + written)
+
+
+def _argument(place: _Place, args: Any, kwargs: Any) -> Any:
+    position, name = place
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def _count_transfer(tally: Tally, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -198,16 +212,16 @@ def _bytes(tensor: torch.Tensor) -> int:
 @cache
 def _describe(func: Any) -> _Operator:
     name = func.overloadpacket.__name__
-    written = tuple(
-        (position, formal.name)
-        for position, formal in enumerate(func._schema.arguments)
-        if formal.alias_info and formal.alias_info.is_write
-    )
     if "c10d" in func.namespace:
-        return _Operator(name, "free" if name in _NO_COLLECTIVES else "collective", written)
+        return _Operator(name, "free" if name in _NO_COLLECTIVES else "collective")
     is_view = func.is_view or torch.Tag.inplace_view in func.tags
-    is_free = is_view or name in _FREE or func.namespace in ("prim", "profiler")
-    if is_free:
-        return _Operator(name, "free", written)
+    if is_view or name in _FREE or func.namespace in ("prim", "profiler"):
+        return _Operator(name, "free")
+    formals = list(enumerate(func._schema.arguments))
     is_elementwise = torch.Tag.pointwise in func.tags or name in _ALSO_ELEMENTWISE
-    return _Operator(name, "elementwise" if is_elementwise else "kernel", written)
+    return _Operator(
+        name,
+        "elementwise" if is_elementwise else "kernel",
+        written=tuple((at, f.name) for at, f in formals if f.alias_info and f.alias_info.is_write),
+        causal=next(((at, f.name) for at, f in formals if f.name == "is_causal"), None),
+    )

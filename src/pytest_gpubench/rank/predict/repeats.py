@@ -7,7 +7,7 @@ a compiler's symbolic shapes too, and takes several times as long.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -77,9 +77,12 @@ class Repeats:
             meta = torch.empty_strided(shape, stride, dtype=dtype, device=_META)
             return FakeTensor(self._mode, meta, device)
         if type(recipe) is _View:
-            meta = torch.empty(0, dtype=first.dtype, device=_META)
-            meta.set_(first.untyped_storage(), recipe.offset, recipe.shape, recipe.stride)
-            return FakeTensor(self._mode, meta, first.fake_device)
+            # A view is an inference tensor only if its base is one, whatever the mode.
+            differs = first.is_inference() != torch.is_inference_mode_enabled()
+            with torch.inference_mode(first.is_inference()) if differs else nullcontext():
+                meta = torch.empty(0, dtype=first.dtype, device=_META)
+                meta.set_(first.untyped_storage(), recipe.offset, recipe.shape, recipe.stride)
+                return FakeTensor(self._mode, meta, first.fake_device)
         if type(recipe) is _First:
             return first
         if type(recipe) in (list, tuple):
