@@ -158,10 +158,26 @@ def test_the_exit_code_and_junit_agree_with_the_verdicts(gated):
 
 
 def test_a_regression_is_one_line_with_its_figures(gated):
-    text = gated.junit("slower").find("failure").text
+    text = gated.junit("slower").find("failure").text.partition("\n")[0]
     assert re.fullmatch(r"slower\S+ regressed: time for each item \+\d{4}% \(.* to .*\), .*%", text)
     assert "peak memory" in gated.junit("fatter").find("failure").text
     assert "turned off" in gated.junit("marked").find("failure").text
+
+
+def test_only_a_regression_against_running_code_is_explained(gated):
+    explained = {
+        name: gated.case(name)["comparison"]["causes"]
+        for name, verdict in verdicts(gated).items()
+        if verdict and gated.case(name)["comparison"]["causes"]
+    }
+    if gated.mode == "compare":
+        assert not explained
+        return
+    assert explained.keys() == {"slower", "slower_xfail", "fatter"}
+    cause = explained["slower"][0]
+    assert "time.sleep" in gated.project.read(cause["file"]).splitlines()[cause["line"] - 1]
+    assert cause["text"] in gated.junit("slower").find("failure").text
+    assert re.match(r"The setup holds [12]\d\d MiB more", explained["fatter"][0]["text"])
 
 
 def test_the_figures_are_those_of_the_change(gated):
@@ -205,7 +221,7 @@ def test_github_gets_the_summary_and_annotations(gated):
     comment = gated.project.read("comment.md")
     assert comment.startswith("### gpubench: FAIL")
     assert gated.project.read("job.md") == f"Earlier step\n\n{comment}"
-    errors = re.findall(r"^::error .*", gated.out, re.M)
+    errors = re.findall(r"^::error (?!.*file=pace.py).*", gated.out, re.M)
     assert len(errors) == 10
     assert all(re.search(r",file=test_bench.py,line=\d+::", line) for line in errors)
 

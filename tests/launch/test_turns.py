@@ -96,6 +96,7 @@ def test_a_cost_that_comes_every_few_steps_is_measured_in_whole_cycles():
 def test_fixed_steps_hold_on_both_sides():
     found = play([[steady(0.001)]], [[steady(0.02)]], steps=7)
     assert [side.replicas[0].rate.measured_steps for side in found.sides] == [7, 7]
+    assert all(len(side.ranks[0, 0].step_ends) < 30 for side in found.sides)
 
 
 def test_a_wait_is_not_charged_to_the_timeout():

@@ -15,6 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 # torch's default for one piece of code.
 _RECOMPILES = 8
+# The Python functions below which a backward pass and a compilation run, as a stack names them.
+BACKWARD_FUNCTION, COMPILER_FUNCTION = "_engine_run_backward", "compile_inner"
+# Starts the name of each autograd node's event in a profile.
+BACKWARD_EVENT = "autograd::engine::evaluate_function"
 
 
 def graphs_compiled() -> int:
@@ -65,6 +69,11 @@ def allocations(profile: Any) -> list[int]:
     """The bytes of each allocation of the profiled code, in order. A free is negative."""
     events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def profile_start_ns(profile: Any) -> int:
+    """The `time.time_ns` from which a profile's events count their microseconds."""
+    return int(profile.profiler.kineto_results.trace_start_ns())
 
 
 def record_allocations() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Purpose = Literal["measure", "turns", "trial", "predict"]
+Purpose = Literal["measure", "turns", "profile", "trial", "predict"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +13,8 @@ class Mode:
     purpose: Purpose
     fixed_steps: int = 0
     """This many steps, and no rate. 0 leaves the number to the stopping rule."""
+    sampling_s: float = 0.0
+    """For a profile, the least time for which steps are sampled after the measured ones."""
     uses_devices: bool = True
     """If not, one process on this machine stands for the whole job."""
     preload: tuple[str, ...] = ()

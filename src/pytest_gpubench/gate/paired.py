@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
 from pytest_gpubench.analysis import sequence, verdict
 from pytest_gpubench.analysis.stats import shift
 from pytest_gpubench.analysis.stats.stopping import PAIRED_LIMITS
+from pytest_gpubench.cases.mode import Mode
 from pytest_gpubench.devices.host import free_memory_bytes
-from pytest_gpubench.gate import turn_taking
+from pytest_gpubench.gate import explain, turn_taking
 from pytest_gpubench.gate.judge import Judged
 from pytest_gpubench.gate.side import Version
 from pytest_gpubench.launch.executor import Executor, Lease
@@ -27,7 +29,10 @@ def compare(
     executor: Executor, lease: Lease, base: Version, new: Version, rules: verdict.Rules
 ) -> Judged:
     started = time.monotonic()
-    judged = _Pairs(executor, lease, base, new, rules).judge()
+    pairs = _Pairs(executor, lease, base, new, rules)
+    judged = pairs.judge()
+    if judged.comparison and judged.comparison.verdict == "regressed":
+        judged = Judged(judged.conclusion, pairs.explained(judged.comparison), judged.repeats)
     judged.conclusion.update(duration_s=time.monotonic() - started)
     return judged
 
@@ -64,6 +69,15 @@ class _Pairs:
         if judged.comparison:
             judged.conclusion.add_notes(f"did not take turns with the base, as {found}")
         return judged
+
+    def explained(self, found: Comparison) -> Comparison:
+        self._lease.live.stage = "profiling"
+        base, new = partial(self._profile, self._base), partial(self._profile, self._new)
+        return replace(found, causes=explain.causes_of(found, base, new))
+
+    def _profile(self, side: Version, mode: Mode) -> Conclusion:
+        origin = self._origin(side)
+        return self._executor.measure(side.target, self._lease, origin, self._limits, mode)
 
     def _obstacle(self) -> str | None:
         plan, target = self._executor.plan, self._new.target

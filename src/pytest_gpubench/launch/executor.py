@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from pytest_gpubench.analysis.stats.stopping import LIMITS, Limits
 from pytest_gpubench.base.errors import UserError
-from pytest_gpubench.cases.mode import IN_TURNS
+from pytest_gpubench.cases.mode import IN_TURNS, Mode
 from pytest_gpubench.cases.plan import Plan
 from pytest_gpubench.cases.target import Target
 from pytest_gpubench.config import foreign_options, pretrained
@@ -136,10 +136,11 @@ class Executor:
         lease: Lease,
         origin: Origin | None = None,
         limits: Limits | None = None,
+        mode: Mode | None = None,
     ) -> Conclusion:
         origin = origin or self.own_origin()
         server, limits = self.start(origin), limits or LIMITS[self.plan.sweep.size]
-        launcher, case = Launcher(self._config, self.plan, target, origin), target.spec
+        launcher, case = Launcher(self._config, self.plan, target, origin, mode), target.spec
         if self._cluster and case.nodes > 1:
             from pytest_gpubench.launch.nodes.ranks import node_ranks
 

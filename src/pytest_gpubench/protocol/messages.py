@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from pytest_gpubench.analysis.diagnosis import Raised
+from pytest_gpubench.analysis.profiles import Profile
 from pytest_gpubench.cases.expand import Sweep
 from pytest_gpubench.cases.mode import Purpose
 from pytest_gpubench.cases.target import Target
@@ -83,6 +84,7 @@ class Assignment(Placement, tag=True, kw_only=True):
     pretrained: str | None
     snapshot_file: str | None
     trace_file: str | None
+    sampling_s: float = 0.0
     context_bytes: int = 0
     """The device memory that the rank needs outside its allocator, with its communicator."""
     communicator_bytes: int = 0
@@ -239,6 +241,7 @@ class Findings(Struct, kw_only=True):
     counted_items: float = 0.0
     speedup: Speedup | None = None
     trace_file: str | None = None
+    profile: Profile | None = None
 
 
 class Finished(Struct, tag=True, kw_only=True):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pytest_gpubench.analysis import diagnosis
 from pytest_gpubench.analysis.diagnosis import Diagnosis
+from pytest_gpubench.analysis.profiles import Profile
 from pytest_gpubench.analysis.stats.series import thinned
 from pytest_gpubench.base.secrets import redact
 from pytest_gpubench.devices import telemetry
@@ -66,6 +67,8 @@ class Conclusion:
     """What all ranks and their workers took of the host's memory. Known only under a gate."""
     prefetches: bool = False
     """Whether a loader's workers make batches ahead of time."""
+    profile: Profile | None = None
+    """Of the first rank, in a run that explains a regression."""
     properties: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Caught] = field(default_factory=list)
     sources: set[str] = field(default_factory=set)
@@ -115,6 +118,7 @@ def _gathered(ranks: Sequence[Rank], case: CaseSpec) -> Conclusion:
         conclusion.watched_read.update(said.watched_read)
         conclusion.warnings += [each for each in said.warnings if each not in conclusion.warnings]
     if ranks[0].finished:
+        conclusion.profile = ranks[0].finished.findings.profile
         properties = ranks[0].finished.properties
         conclusion.properties = [(name, redact(value)) for name, value in properties]
     return conclusion

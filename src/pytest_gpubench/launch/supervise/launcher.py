@@ -137,6 +137,7 @@ class Launcher:
             **msgspec.structs.asdict(placement),
             case=plan.settle(case),
             purpose=self._mode.purpose,
+            sampling_s=self._mode.sampling_s,
             options=options.for_ranks,
             origin=self._origin,
             file=target.file,

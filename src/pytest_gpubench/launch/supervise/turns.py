@@ -69,7 +69,9 @@ def take_turns(sides: Sequence[Contender], length: TurnLength) -> None:
         for side in sides:
             if any(each.is_broken for each in sides):
                 return
-            side.take_turn(seconds)
+            # With a fixed number of steps, one side may be done long before the other.
+            if not all(pacer.finished for pacer in side.pacers):
+                side.take_turn(seconds)
         for pacer in pacers:
             pacer.decide()
     first_turn = max(pacer.first_warm_turn() for pacer in pacers)

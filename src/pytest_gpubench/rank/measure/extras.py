@@ -14,6 +14,7 @@ from pytest_gpubench.base import jax_internals
 from pytest_gpubench.base.precision import PRECISIONS
 from pytest_gpubench.protocol.messages import Assignment, Findings
 from pytest_gpubench.rank.measure.flops import FlopCount
+from pytest_gpubench.rank.measure.line_profile import LineProfiler
 from pytest_gpubench.rank.measure.loop import Loop
 from pytest_gpubench.rank.measure.speedup import Contest
 from pytest_gpubench.rank.measure.usage import Usage
@@ -24,7 +25,7 @@ _USUAL_BACKENDS = (None, "inductor", "aot_eager", "eager", "none")
 
 
 class Extras:
-    """Runs the steps for a profile, a FLOP count and a speedup.
+    """Runs the steps for a profile, a trace, a FLOP count and a speedup.
 
     Every rank of a job yields the same number of steps, so their collectives still match.
     """
@@ -39,6 +40,8 @@ class Extras:
     @property
     def wanted(self) -> bool:
         given = self._assignment
+        if given.purpose == "profile":
+            return True
         return bool(given.options.count_flops or given.trace_file or given.options.compile)
 
     def check(self) -> None:
@@ -53,7 +56,10 @@ class Extras:
         if measured is None:
             return
         with self._loop.unmeasured():
-            # First, since it alone is to see the steps exactly as they were measured.
+            if given.purpose == "profile":
+                profiler = LineProfiler(self._loop, fetch)
+                self.findings.profile = yield from profiler.run(measured, given.sampling_s)
+            # Before the rest, since a trace is to see the steps exactly as they were measured.
             if given.trace_file:
                 self.option = "--gpubench-profile"
                 yield from self._trace(Path(given.trace_file), fetch)

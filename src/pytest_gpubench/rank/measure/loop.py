@@ -53,6 +53,8 @@ class Summary:
     """What a batch trial took."""
     workers_bytes: int = 0
     """The host memory of the rank's descendants."""
+    setup_bytes: int | None = None
+    """For a profile, the device's memory that the rank held before its first step."""
 
     def set_case(self, **fields: Any) -> None:
         self.case = replace(self.case, **fields)
@@ -130,6 +132,8 @@ class Loop:
         self._tf32.restore()
         self._cycles.begin()
         wait(mark())
+        if self._assignment.purpose == "profile":
+            self.summary.setup_bytes = runtime.held_bytes()
         self._channel.send(Ready(min_steps))
         order, _ = self._next_order(None)
         self._go_to_first_core()
@@ -235,6 +239,11 @@ class Loop:
     @property
     def is_running(self) -> bool:
         return self._state == "running"
+
+    @property
+    def update_cycle(self) -> int:
+        """The steps after which the optimizers' updates repeat."""
+        return self._cycles.cycle
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
