@@ -4,8 +4,8 @@
 
 A simulated process is one recorded replica of a benchmark, with its steps after the warm-up taken
 from a random point on, and measured by the real stopping rule. The replicas ran on different cards,
-so these processes differ by more than those of one card do. The exit code is 1 if a target is
-missed.
+so these processes differ by more than those of one card do. The sides run one after the other, as
+they do where they cannot take turns. The exit code is 1 if a target is missed.
 """
 
 from __future__ import annotations

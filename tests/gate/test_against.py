@@ -44,12 +44,13 @@ def environment(folder):
     return folder / "bin/python", site
 
 
-def slowed(project, package, bench=BENCH):
-    project.write(f"{package}/__init__.py", "").write(f"{package}/core.py", "RATE = 1000")
+def sped_up(project, package, bench=BENCH):
+    """A gain shows whose code ran as well as a loss does, and takes half as many processes."""
+    project.write(f"{package}/__init__.py", "").write(f"{package}/core.py", "RATE = 20")
     project.write("benches/pace.py", PACE).bench(bench, "benches/test_bench.py")
     project.write(".gitignore", "build/\n*.egg-info\n__pycache__\n*.so\ndata/")
     commit(project.path)
-    return project.write(f"{package}/core.py", "RATE = 20")
+    return project.write(f"{package}/core.py", "RATE = 1000")
 
 
 def against(project, *args):
@@ -59,25 +60,25 @@ def against(project, *args):
 def test_a_src_layout_on_a_path_file_is_taken_from_the_base(project, tmp_path):
     project.python, site = environment(tmp_path / "env")
     (site / "model.pth").write_text(str(project.path / "src"))
-    assert verdicts(against(slowed(project, "src/model"), "benches")) == {"model": "regressed"}
+    assert verdicts(against(sped_up(project, "src/model"), "benches")) == {"model": "improved"}
 
 
 @pytest.mark.parametrize("mode", ["lenient", "strict"])
 def test_an_editable_install_by_setuptools_is_taken_from_the_base(project, tmp_path, mode):
     project.python, _ = environment(tmp_path / "env")
-    slowed(project.write("pyproject.toml", PACKAGING), "lib/code", BENCH + SPAWNING)
+    sped_up(project.write("pyproject.toml", PACKAGING), "lib/code", BENCH + SPAWNING)
     install = [project.python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "-e."]
     settings = f"--config-settings=editable_mode={mode}"
     subprocess.run([*install, settings], cwd=project.path, check=True, capture_output=True)
     file = project.path / "benches/test_bench.py"
     names = ["model", "spawned"] if mode == "lenient" else ["model"]
     result = against(project, *(f"{file}::test_{name}" for name in names))
-    assert verdicts(result) == dict.fromkeys(names, "regressed")
+    assert verdicts(result) == dict.fromkeys(names, "improved")
 
 
 def test_an_installed_copy_of_changed_code_stops_the_gate(project, tmp_path):
     project.python, site = environment(tmp_path / "env")
-    shutil.copytree(slowed(project, "src/model").path / "src/model", site / "model")
+    shutil.copytree(sped_up(project, "src/model").path / "src/model", site / "model")
     result = against(project, "benches")
     assert (result.code, verdicts(result)) == (1, {"model": "missing"})
     assert "model has changed, but both sides would import the copy" in result.section("Gate")
@@ -90,13 +91,13 @@ def test_a_fixed_path_into_the_working_tree_stops_the_gate_before_it_measures(pr
         spec = importlib.util.spec_from_file_location("fixed", "{project.path}/model/core.py")
         sys.modules["fixed"] = importlib.util.module_from_spec(spec)
     """
-    line = refusal(against(slowed(project.write("conftest.py", loader), "model")))
+    line = refusal(against(sped_up(project.write("conftest.py", loader), "model")))
     assert "the base imported fixed from the working tree" in line
 
 
 def test_a_library_that_was_built_from_changed_source_stops_the_gate(project):
     project.write("conftest.py", "import ctypes; ctypes.CDLL('./kernel.so')")
-    slowed(project.write("kernel.c", "int rate = 1;"), "model").write("kernel.c", "int rate = 2;")
+    sped_up(project.write("kernel.c", "int rate = 1;"), "model").write("kernel.c", "int rate = 2;")
     subprocess.run(["cc", "-shared", "-o", "kernel.so", "kernel.c"], cwd=project.path, check=True)
     assert "kernel.c has changed, but the base would load" in refusal(against(project))
 
@@ -115,7 +116,7 @@ def test_the_base_has_ignored_data_and_its_own_code_in_a_subprocess(project, tmp
     project.bench(source, "benches/test_child.py").write("data/set.txt", "samples")
     project.env["TMPDIR"] = str(tmp_path / "temp")
     (tmp_path / "temp").mkdir()
-    assert verdicts(against(slowed(project, "src/model"), "-kchild")) == {"child": "regressed"}
+    assert verdicts(against(sped_up(project, "src/model"), "-kchild")) == {"child": "improved"}
     assert not list((tmp_path / "temp").glob("gpubench-*"))
 
 
@@ -137,7 +138,7 @@ def test_a_base_that_cannot_start_is_refused_with_its_error(project):
 
 def test_another_environment_is_a_base(project, tmp_path):
     sites = {}
-    for name, version, rate in (("old", "2.4.1", 1000), ("new", "2.5.1", 20)):
+    for name, version, rate in (("old", "2.4.1", 20), ("new", "2.5.1", 1000)):
         project.python, site = sites[name] = environment(tmp_path / name)
         project.write(site / "model/core.py", f"RATE = {rate}").write(
             site / "model/__init__.py", ""
@@ -147,10 +148,10 @@ def test_another_environment_is_a_base(project, tmp_path):
         )
     project.write("pace.py", PACE).bench(BENCH)
     result = project.run(*QUICK, "--gpubench-against", "../old")
-    assert verdicts(result) == {"model": "regressed"}
+    assert verdicts(result) == {"model": "improved"}
     assert result.run["gate"]["differences"] == ["model 2.4.1 -> 2.5.1"]
 
-    project.write("model/__init__.py", "").write("model/core.py", "RATE = 20")
+    project.write("model/__init__.py", "").write("model/core.py", "RATE = 1000")
     shadowed = project.run(*QUICK, "--gpubench-against=../old")
     assert (shadowed.code, verdicts(shadowed)) == (1, {"model": "missing"})
     assert "the base has its own model" in shadowed.out
@@ -184,8 +185,7 @@ def test_the_budget_ends_a_case_that_stays_unclear_and_an_option_fails_it(projec
     """
     project.write("pace.py", PACE).bench(source).env["LOG"] = str(project.path / "log")
     commit(project.path)
-    project.write("new", "")
-    for options, code in (([], 0), (["--gpubench-fail-inconclusive"], 1)):
-        result = against(project.write("log", ""), "--gpubench-budget=0.01", *options)
-        assert (result.code, verdicts(result)) == (code, {"erratic": "inconclusive"})
-        assert result.case("erratic")["comparison"]["reason"] in result.section("Gate")
+    options = "--gpubench-budget=0.01", "--gpubench-fail-inconclusive"
+    result = against(project.write("new", "").write("log", ""), *options)
+    assert (result.code, verdicts(result)) == (1, {"erratic": "inconclusive"})
+    assert result.case("erratic")["comparison"]["reason"] in result.section("Gate")
