@@ -148,7 +148,7 @@ def run(log: Path, name: str, work: str, gates: int, with_theirs: bool) -> None:
             if with_theirs:
                 row["their_failed"] = project.gate_by_pytest_benchmark(trial, new_baseline)
             with log.open("a") as file:
-                print(json.dumps({"trial": name, "work": work, **row}), file=file)
+                print(json.dumps({**row, "trial": name, "work": work}), file=file)
 
 
 def report(name: str, rows: list[dict[str, Any]]) -> bool:
