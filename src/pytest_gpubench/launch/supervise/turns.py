@@ -43,10 +43,10 @@ class Contender:
         self._processes.pause()
 
     def take_turn(self, seconds: float) -> None:
-        orders = [pacer.turn(seconds) for pacer in self.pacers]
+        # The orders first, so that no worker gets a head start on its rank.
+        for job, pacer in zip(self._jobs, self.pacers, strict=True):
+            job.give_turn(pacer.turn(seconds))
         self._processes.resume()
-        for job, order in zip(self._jobs, orders, strict=True):
-            job.give_turn(order)
         self._supervisor.listen(lambda: self.is_broken or all(j.needs_answer() for j in self._jobs))
         self._processes.pause()
 
