@@ -46,6 +46,7 @@ nav:
       - writing.md
       - running.md
       - gate.md
+      - counted-gate.md
       - gate-metrics.md
       - bisect.md
       - ci.md

@@ -99,3 +99,14 @@ def test_the_failure_rate_keeps_its_line_and_has_the_reason_under_it():
 def test_only_a_pass_without_a_caveat_is_green():
     runs = (ended(0, GOOD), ended(0, SKIPPED), ended(1, BAD))
     assert [headline_of(run).tone for run in runs] == ["good", "warn", "bad"]
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(0, "unchanged"), (1, "regressed")])
+def test_a_timed_gate_of_a_gpu_precision_on_a_cpu_names_the_gate_that_needs_none(code, verdict):
+    on_gpu = ended(code, replace(judged(verdict), precision="bf16"), gate=GATE)
+    on_cpu = replace(on_gpu, hardware=replace(on_gpu.hardware, backend="cpu"))
+    assert "its verdict is about the CPU; --gpubench-dry-run" in headline_of(on_cpu).text
+    assert "CPU" not in headline_of(on_gpu).text
+    in_fp32 = replace(on_cpu, cases=(judged(verdict),))
+    assert "CPU" not in headline_of(in_fp32).text
+    assert "These verdicts are about the CPU" in markdown.summary(in_fp32)

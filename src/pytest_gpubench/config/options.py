@@ -133,7 +133,8 @@ class Options(RankOptions):
     )
     """In bytes."""
     dry_run: bool = switch(
-        "predict each case's memory on a CUDA GPU, with no GPU, and measure nothing"
+        "predict each case's memory on a CUDA GPU and count its work, with no GPU. A gate then "
+        "judges that work in place of time"
     )
     fail_on_leak: bool = switch("fail the cases whose memory keeps growing")
     oom_snapshot: Path | None = path_option(

@@ -151,7 +151,8 @@ def _telemetry(run: Run, names: Names) -> Section:
 
 def _counted_work(run: Run, names: Names) -> Section:
     """The only section of a dry run, which measures nothing."""
-    return Section("Counted work, in one step of each GPU", [counted.table(run, names)])
+    legend = "For one steady step on each GPU. Waits include blocking copies."
+    return Section("Counted work", [counted.table(run, names)], legend=legend)
 
 
 SECTIONS = [_scaling, _ladder, _compute, _metrics, _compile, _traces, _telemetry]

@@ -204,6 +204,6 @@ def test_code_that_a_decorator_compiles_has_its_breaks_and_recompilations(result
 
 
 def test_the_summary_shows_the_counts(result):
-    table = result.section("Counted work, in one step of each GPU")
+    table = result.section("Counted work")
     (row,) = (line for line in table.splitlines() if line.startswith("product[tf32"))
     assert [cell.strip() for cell in row.split("|")[1:4]] == ["268M tf32", "3.5 MiB", "1"]

@@ -77,8 +77,9 @@ class DryLoop(Loop):
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         self._storages.watch()
         self._compiler = Compiler(counter)
-        own = [Tracer.__torch_dispatch__, Storages._forget, *kernels.OWN_CHOICES.values()]
-        self._compiler.install([*own, *readers])
+        self._compiler.install(
+            [Tracer.__torch_dispatch__, Storages._forget, *kernels.OWN_CHOICES.values(), *readers]
+        )
         self._tracer.__enter__()  # type: ignore[no-untyped-call,unused-ignore]
         # A loader's workers make real batches.
         os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "is_off", True))
