@@ -34,13 +34,14 @@ MARKER = '@pytest.mark.gpubench(metrics={"ttft_ms": "lower"})'
 BENCH = """
 import torch, net
 def test_step(gpubench):
-    gpubench(net.step, torch.ones(64, 64, device=gpubench.device))
+    gpubench(net.step, torch.ones(64, device=gpubench.device))
 """
-NET = "import time\ndef step(x):\n    y = x @ x\n    time.sleep(0.005)\n"
+# The step sleeps, so that the planted slowdown is twofold on a busy machine too.
+NET = "import time\ndef step(x):\n    y = x + 1\n    time.sleep(0.01)\n"
 # For each gate, its options and the planted line.
 GATES = {
     "counted": (["--gpubench-dry-run"], "    y.sum().item()\n"),
-    "timed": ([], "    time.sleep(0.005)\n"),
+    "timed": ([], "    time.sleep(0.01)\n"),
 }
 
 

@@ -168,15 +168,15 @@ class Repository:
         )
         executor = SimpleNamespace(lease=nullcontext, own_origin=str)
 
-        def compare(old, new):
+        def compare(old, new, rules):
             return verdict.of_pairs(self.measured(old), self.measured(new), rules)
 
         def method(executor, lease, old, new, rules):
             # Otherwise the sides take turns, in which no metric is measured.
             assert new.target.spec.metrics == {"ms": "lower"}
-            return Judged(None, compare(old.origin, new.origin))
+            return Judged(None, compare(old.origin, new.origin, rules))
 
-        result = replace(self.subject, comparison=compare(base, ""))
+        result = replace(self.subject, comparison=compare(base, "", rules))
         assert result.comparison.verdict == "regressed"
         found = Search(executor, commits, method, rules, self.target, result).run()
         return [each.subject for each in found.suspects], found
@@ -230,6 +230,19 @@ def test_an_inconclusive_commit_is_neither_cleared_nor_blamed(repository):
         repository.commit(subject, a=factor)
     subjects, found = repository.bisect("topic")
     assert (subjects, found.reason) == (["Noisy", "Slow"], "the comparison is inconclusive")
+
+
+def test_noise_that_is_small_beside_the_regression_does_not_hide_the_commit(repository):
+    for subject, factor in (("One", [0.9, 1.1]), ("Two", [0.9, 1.1]), ("Slow", 9), ("Four", 9)):
+        repository.commit(subject, a=factor)
+    assert repository.bisect("topic")[0] == ["Slow"]
+
+
+def test_a_small_regression_before_a_large_one_is_the_first(repository):
+    for subject, factor in (("One", 1), ("Slower", 1.2), ("Three", 1.2), ("Slowest", 9)):
+        repository.commit(subject, a=factor)
+    subjects, found = repository.bisect("topic")
+    assert (subjects, found.comparisons) == (["Slower"], 3)
 
 
 def test_an_untracked_file_is_an_uncommitted_change(repository):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_gpubench.analysis import metric_values, verdict
 from pytest_gpubench.analysis.commit_search import Finding
+from pytest_gpubench.analysis.verdict import Rules
 from pytest_gpubench.analysis.work_counts import COST
-from pytest_gpubench.results.record import NOT_PREDICTABLE, CaseResult, Comparison
+from pytest_gpubench.results.record import NOT_PREDICTABLE, CaseResult, Change, Comparison
 
 FAILING = ("regressed", "missing")
+_ANY_GROWTH = 1e6
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,64 @@ def of_figures(symptom: Comparison, found: Comparison) -> Finding:
     return "good" if cleared else "unknown"
 
 
+def coarse_rules(symptom: Comparison, rules: Rules) -> Rules:
+    """Rules that tell a commit with half of a timed regression from one with none.
+
+    On a busy machine, that takes a few pairs, where the case's own tolerance takes the whole
+    budget and may still not clear a commit. Figures that did not regress are let pass.
+    """
+    time, memory, base = symptom.time, symptom.memory, symptom.base
+    grown = [
+        each.change.value / abs(each.base)
+        for each in symptom.metrics
+        if each.verdict == "regressed" and each.change and each.base
+    ]
+    if time and time.verdict == "regressed":
+        grown.append(time.value)
+    peaks = []
+    if memory and memory.verdict == "regressed" and base:
+        peaks.append(memory.value / base.peak_memory_mib if base.peak_memory_mib else 0.0)
+    return replace(
+        rules,
+        tolerance=max(rules.tolerance, _half_in_percent(grown)),
+        memory_tolerance=max(rules.memory_tolerance, _half_in_percent(peaks)),
+    )
+
+
+def shows_a_part(symptom: Comparison, found: Comparison) -> bool:
+    """Whether a commit that coarse rules have cleared looks worse beyond the real tolerance."""
+    changes = _changes(found)
+    for name, failed in _changes(symptom).items():
+        change = changes.get(name)
+        if change and failed.verdict == "regressed":
+            # The upper margin, since the lower one is widened against false failures.
+            margin = change.high - change.value
+            if change.value > max(failed.tolerance, margin):
+                return True
+    return False
+
+
+def _half_in_percent(fractions: Sequence[float]) -> float:
+    """Half of the smallest growth, as a ratio: two such growths would make the whole."""
+    if not fractions:
+        return _ANY_GROWTH
+    return math.floor(100 * (math.sqrt(1 + min(fractions)) - 1))
+
+
+def _changes(comparison: Comparison) -> dict[tuple[str, ...], Change]:
+    changes: dict[tuple[str, ...], Change | None] = {
+        ("time",): comparison.time,
+        ("memory",): comparison.memory,
+        **{("metric", each.name, each.statistic): each.change for each in comparison.metrics},
+    }
+    return {name: change for name, change in changes.items() if change}
+
+
 def _verdicts(comparison: Comparison) -> dict[tuple[str, ...], str]:
-    changes = {"time": comparison.time, "memory": comparison.memory}
     # The cost has the whole comparison's verdict, so it would match any regression.
     counts = {name: change for name, change in comparison.work.items() if name != COST}
     return {
-        **{(name,): change.verdict for name, change in changes.items() if change},
+        **{name: change.verdict for name, change in _changes(comparison).items()},
         **{("work", name): change.verdict for name, change in counts.items()},
         **{("metric", each.name, each.statistic): each.verdict for each in comparison.metrics},
     }

@@ -26,9 +26,8 @@ from pytest_gpubench.results.record import Bisection, CaseResult, Comparison, ke
 class _Step:
     finding: Finding
     comparison: Comparison | None = None
-    """If the commit is bad."""
     reason: str | None = None
-    """If it is unknown."""
+    """Why the finding is unknown."""
 
 
 class Search:
@@ -53,6 +52,7 @@ class Search:
         metrics = {metric.name: metric.better for metric in self._symptom.metrics}
         self._rules = replace(rules, metrics=metrics)
         self._steps: dict[str, _Step] = {}
+        self._comparisons = 0
         self._states = {WORKING_TREE: symptoms.state_of(result)}
 
     def run(self) -> Bisection:
@@ -60,7 +60,7 @@ class Search:
         try:
             return self._search()
         except (UserError, ForkServerLost, OSError) as error:
-            return Bisection(comparisons=len(self._steps), reason=str(error))
+            return Bisection(comparisons=self._comparisons, reason=str(error))
 
     def _search(self) -> Bisection:
         commits = self._commits
@@ -83,7 +83,7 @@ class Search:
             suspects=tuple(map(commits.describe, suspects)),
             comparison=self._steps[bad].comparison if bad in self._steps else None,
             fork_point=None if reference == commits.base else reference,
-            comparisons=len(self._steps),
+            comparisons=self._comparisons,
             reason=next((reason for reason in hiding if reason), None),
         )
 
@@ -96,6 +96,7 @@ class Search:
 
     def _test(self, commit: str) -> Finding:
         judge = self._by_figures if self._symptom.has_figures else self._by_state
+        self._comparisons += 1
         try:
             self._steps[commit] = judge(self._commits.reference_of(commit), commit)
         except UserError as error:
@@ -114,8 +115,19 @@ class Search:
         if why:
             return _Step("unknown", reason=why)
         after = replace(after, target=after.target.with_metrics(self._rules.metrics))
+        if not self._symptom.time:
+            return self._compare(before, after, self._rules)
+        coarse = symptoms.coarse_rules(self._symptom, self._rules)
+        step = self._compare(before, after, coarse)
+        cleared = step.comparison if step.finding == "good" else None
+        if cleared and symptoms.shows_a_part(self._symptom, cleared):
+            self._comparisons += 1
+            return self._compare(before, after, self._rules)
+        return step
+
+    def _compare(self, before: Version, after: Version, rules: Rules) -> _Step:
         with self._executor.lease(after.target) as lease:
-            judged = self._method(self._executor, lease, before, after, self._rules)
+            judged = self._method(self._executor, lease, before, after, rules)
         found = judged.comparison
         if found is None:
             return _Step("unknown", reason=_state_after(judged.conclusion).words)

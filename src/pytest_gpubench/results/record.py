@@ -277,7 +277,7 @@ class Bisection(Struct, frozen=True, kw_only=True):
     fork_point: str | None = None
     """The commit that it was compared with, if that is not the base."""
     comparisons: int = 0
-    """How many commits were tried."""
+    """Also those of commits that could not be judged."""
     reason: str | None = None
     """Why there is no suspect, or why one could not be judged."""
 
