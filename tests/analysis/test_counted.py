@@ -62,6 +62,7 @@ AUTOCAST = {"flop": {"bf16": 1e12}, "launches": 160, "casts": 60, "bytes_read": 
         ({}, {"kept_graphs": 1}, "regressed"),
         ({}, {"kept_bytes": 512}, "unchanged"),
         ({}, {"kept_bytes": 1 << 20}, "regressed"),
+        ({}, {"flop": {"fp32": 0.9e12, "cpu": 0.1e12}}, "regressed"),
         # Trades.
         ({}, AUTOCAST, "improved"),
         (AUTOCAST, {}, "regressed"),

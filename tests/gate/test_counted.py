@@ -111,6 +111,22 @@ def test_a_stored_dry_run_gives_the_same_verdicts_on_another_machine(folder, res
     assert result.section("Gate").partition("\n")[2] in capsys.readouterr().out
 
 
+def test_more_steps_show_a_wait_in_some_of_them(project):
+    source = """
+        import torch
+        def test_a(gpubench):
+            for step in gpubench.steps():
+                loss = torch.ones(99, device=gpubench.device).sum()
+                if step % 4 == {}:
+                    loss.item()
+    """
+    commit(project.bench(source.format(9)).path)
+    result = project.bench(source.format(0)).run(
+        DRY, "--gpubench-against=main", "--gpubench-steps=8"
+    )
+    assert "test_bench.py:8 now waits for the device in 25% of the steps" in result.out
+
+
 def test_a_dry_run_and_a_timed_run_are_never_compared(folder, result, capsys):
     timed = folder.path / "timed.json"
     run = json.loads(result.json_text)

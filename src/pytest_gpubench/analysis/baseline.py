@@ -180,7 +180,7 @@ def mismatches(run: Run, now: Present) -> list[str]:
     def facts(side: Run | Present) -> dict[str, object]:
         workload = {name: getattr(side.settings, name) for name in ("size", "pretrained", "data")}
         if run.settings.dry_run:
-            return workload
+            return {**workload, "steps": side.settings.steps}
         if run.settings.import_rules or now.settings.import_rules:
             cpu = {"cpu": " ".join(side.host.cpu.split())} if run.host.cpu and now.host.cpu else {}
             return {"devices": milabench_rules.devices(side.hardware), **cpu, **workload}

@@ -9,6 +9,7 @@ from pytest_gpubench.analysis.line_pairs import earlier_lines
 from pytest_gpubench.analysis.work_counts import COUNTS, cost, waits
 from pytest_gpubench.base.text import amount_of_bytes, short
 from pytest_gpubench.results.record import Cause, Counts, LineWork, Work
+from pytest_gpubench.results.work import ON_HOST
 
 _MOST_CAUSES = 4
 _MOST_OPERATORS = 3
@@ -123,12 +124,16 @@ def _work(grown: _Grown) -> str:
     kind = max(now, key=lambda name: now[name] - before.get(name, 0))
     was = max(before, key=lambda name: before[name] - now.get(name, 0), default=kind)
     if was != kind and before[was] > now.get(was, 0):
-        return f"multiplies in {kind}, was {was}: {of_step}"
+        return f"multiplies {_in(kind)}, was {was}: {of_step}"
     if not sum(before.values()):
-        return f"adds products in {kind}: {of_step}"
+        return f"adds products {_in(kind)}: {of_step}"
     return (
         f"does {short(sum(now.values()) / sum(before.values()))} times its earlier FLOP: {of_step}"
     )
+
+
+def _in(arithmetic: str) -> str:
+    return "on the host" if arithmetic == ON_HOST else f"in {arithmetic}"
 
 
 def _traffic(grown: _Grown) -> str:

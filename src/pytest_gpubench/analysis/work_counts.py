@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_gpubench.results.record import Counts
+from pytest_gpubench.results.work import ON_HOST
 
 # From the data sheet of the A100 40 GB, whose kernels the dry run chooses: dense TFLOP/s, and the
 # bytes a second of its memory, of PCIe 4 and of NVLink in one direction.
 _TFLOPS = {"fp64": 9.7, "fp32": 19.5, "tf32": 156.0, "fp16": 312.0, "bf16": 312.0}
 _TFLOPS_OF_8_BITS = 624.0
+# The dozen cores that such a card has beside it.
+_TFLOPS[ON_HOST] = 0.39
 _FP32_FLOPS = _TFLOPS["fp32"] * 1e12
 _MEMORY_BYTE, _PCIE_BYTE, _NVLINK_BYTE = (_FP32_FLOPS / rate for rate in (1555e9, 32e9, 300e9))
 # Eager torch usually needs about 5 microseconds to start an operator.

@@ -38,6 +38,14 @@ class RankOptions:
         off_if_empty=True,
         defines_case=True,
     )
+    steps: int | None = option(
+        "N",
+        values.count,
+        "measure exactly N steps after the warm-up, in place of the stopping rule. A dry run "
+        "counts the work of N steps, up to 32",
+        default=None,
+        affects_memory=False,
+    )
     count_flops: bool = switch(
         "count the FLOP of benchmarks that give no formula, for TFLOP/s and MFU",
         affects_memory=False,
@@ -108,13 +116,6 @@ class Options(RankOptions):
         "N",
         values.replicas,
         "copies of a case that run at once: a number or all (default: all; 1 under xdist)",
-        default=None,
-        affects_memory=False,
-    )
-    steps: int | None = option(
-        "N",
-        values.count,
-        "measure exactly N steps after the warm-up, in place of the stopping rule",
         default=None,
         affects_memory=False,
     )

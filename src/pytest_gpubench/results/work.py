@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+ON_HOST = "cpu"
+"""Stands among the arithmetic types for products that the host computes, in any type."""
+
 
 class SourceLine(Struct, frozen=True, kw_only=True):
     """A line of the user's own code."""
@@ -23,7 +26,7 @@ class Counts(Struct, kw_only=True, omit_defaults=True):
     """The work of one steady step, or of one line in it. Each is a mean over the counted steps."""
 
     flop: dict[str, float] = {}
-    """Of matrix products, convolutions and attention, by arithmetic type."""
+    """Of matrix products, convolutions, attention and factorisations, by arithmetic type."""
     bytes_read: float = 0.0
     bytes_written: float = 0.0
     cloned_bytes: float = 0.0

@@ -39,6 +39,34 @@ def test_inference(gpubench):
             nn.functional.scaled_dot_product_attention(x, x, x)  # whole
             nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)  # causal
 
+def test_heavy(gpubench):
+    encoder = gpubench.prepare(nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)).eval()
+    bilinear, on_host, x = gpubench.prepare(nn.Bilinear(64, 64, 8)), nn.Linear(64, 64), ones(64, 64)
+    with torch.no_grad():
+        for _ in gpubench.steps():
+            encoder(x[None])  # encoder
+            bilinear(x, x)  # bilinear
+            torch.cdist(x, x)  # distances
+            torch.linalg.inv_ex(x)  # inverse
+            on_host(torch.ones(64, 64))  # host
+
+def test_recurrent(gpubench):
+    layer, x = gpubench.prepare(nn.LSTM(32, 32)), ones(16, 4, 32)
+    cell = gpubench.prepare(nn.LSTMCell(32, 32))
+    for _ in gpubench.steps():
+        whole = layer(x)[0]  # cudnn
+        cells = [cell(row)[0] for row in x]  # cells
+        (whole.sum() + cells[0].sum()).backward()
+
+@pytest.mark.gpubench(precision="bf16-true")
+def test_layout(gpubench):
+    first, last = (gpubench.prepare(nn.Conv2d(64, 64, 3, padding=1)) for _ in range(2))
+    x = ones(8, 64, 32, 32, dtype=torch.bfloat16)
+    y, _ = x.to(memory_format=torch.channels_last), last.to(memory_format=torch.channels_last)
+    for _ in gpubench.steps():
+        first(x)  # first
+        last(y)  # last
+
 def test_waits(gpubench):
     x, ids, correct = ones(1024, 8), torch.arange(1024, device="cuda"), 0
     for _ in gpubench.steps():
@@ -156,6 +184,27 @@ def test_views_work_in_inference_mode_and_causal_attention_counts_half(result):
     (whole,), (causal,), flop = marked("whole"), marked("causal"), 4 * 16 * 1024 * 1024 * 64
     expected = {whole: {"bf16": flop}, causal: {"bf16": flop / 2}}
     assert by_line(result, "inference", "flop") == expected
+
+
+def test_heavy_operators_and_products_on_the_host_have_their_flop(result):
+    flop, product = by_line(result, "heavy", "flop"), 2 * 64**3
+    # Four projections, two products of attention, and two layers of twice the width.
+    assert flop[marked("encoder")[0]] == {"fp32": (4 + 2 + 4) * product}
+    assert flop[marked("bilinear")[0]] == {"fp32": 8 * product}
+    assert flop[marked("distances")[0]] == flop[marked("inverse")[0]] == {"fp32": product}
+    assert flop[marked("host")[0]] == {"cpu": product}
+
+
+def test_a_recurrent_layer_is_one_launch_and_a_loop_of_cells_is_many(result):
+    launches, (cudnn,) = by_line(result, "recurrent", "launches"), marked("cudnn")
+    assert launches[cudnn] < 5 < 3 * 16 < launches[marked("cells")[0]]
+    assert by_line(result, "recurrent", "flop")[cudnn]["fp32"] > 2 * 16 * 2 * 4 * 32 * 128
+
+
+def test_channels_last_spares_a_convolution_its_transposes(result):
+    written = by_line(result, "layout", "bytes_written")
+    assert written[marked("last")[0]] == MIB
+    assert written[marked("first")[0]] > 3 * MIB
 
 
 def test_each_wait_and_blocking_copy_is_found_and_nothing_else(result):

@@ -6,7 +6,7 @@ The process ends with its case, so nothing here is undone.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
@@ -38,6 +38,7 @@ def install(storages: Storages, counter: StepCounter) -> None:
     _decide_without_values(counter)
     _let_tensors_move(storages)
     _choose_cudas_kernels()
+    _mark_recurrent_layers(counter)
     _stand_in_for_ddp(storages, counter)
 
 
@@ -113,11 +114,32 @@ def _choose_cudas_kernels() -> None:
     # Optimizers and clipping work on all tensors at once on CUDA, which takes more memory.
     _foreach_supported_types.append(FakeTensor)
     _foreach_utils._foreach_supported_types.append(FakeTensor)
+    # The one operator for a whole encoder layer in inference would hide its products and tensors.
+    torch.backends.mha.set_fastpath_enabled(False)
     library = torch.library.Library("aten", "IMPL")
     # The kernels stay registered only while their library lives.
     _LIBRARIES.append(library)
     for name, kernel in kernels.OWN_CHOICES.items():
         library.impl(name, kernel, "AutogradCUDA")
+
+
+def _mark_recurrent_layers(counter: StepCounter) -> None:
+    """Here such a layer runs cell by cell. cuDNN runs it in one call, so it is one launch."""
+
+    def marked(layer: Callable[..., Any]) -> Callable[..., Any]:
+        def run(inputs: torch.Tensor, *args: Any) -> Any:
+            by_cudnn = inputs.is_cuda and torch.backends.cudnn.enabled
+            counter.add("launches", by_cudnn)
+            counter.origins.in_recurrent_layer = by_cudnn
+            try:
+                return layer(inputs, *args)
+            finally:
+                counter.origins.in_recurrent_layer = False
+
+        return run
+
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        setattr(torch._VF, name, marked(getattr(torch._VF, name)))
 
 
 def _stand_in_for_ddp(storages: Storages, counter: StepCounter) -> None:

@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -36,7 +36,7 @@ from pytest_gpubench.results.record import NOT_PREDICTABLE
 # The optimizer's state is made at the end of the first.
 _STEPS = 2
 _MOST_STEPS_FOR_SHAPES = 16
-_MOST_STEPS_FOR_UPDATES = 32
+_MOST_STEPS_FOR_UPDATES = _MOST_COUNTED_STEPS = 32
 _CYCLES_FOR_GROWTH = 2
 _BY_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
@@ -92,7 +92,7 @@ class DryLoop(Loop):
         try:
             yield from self._until_shapes_repeat()
             yield from self._until_updates_repeat()
-            counted = self._update_steps.whole_cycles(self._counter.done)
+            counted = yield from self._until_enough_counted()
             yield from self._until_steady(self._update_steps.cycle)
             self.summary.set_case(work=self._counter.work(counted))
         finally:
@@ -129,6 +129,13 @@ class DryLoop(Loop):
                 self.notes.append(f"an optimizer had not stepped twice after {done} steps")
                 return
             yield from self._step()
+
+    def _until_enough_counted(self) -> Generator[int, None, range]:
+        """Step on for --gpubench-steps. Returns the steps to count."""
+        wanted = min(self._assignment.options.steps or 1, _MOST_COUNTED_STEPS)
+        while len(self._update_steps.whole_cycles(self._counter.done)) < wanted:
+            yield from self._step()
+        return self._update_steps.whole_cycles(self._counter.done)
 
     def _until_steady(self, cycle: int) -> Iterator[int]:
         """Step on while the compiler is still at work, or memory may be growing."""

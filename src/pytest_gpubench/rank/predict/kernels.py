@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_map_only
 
 from pytest_gpubench.rank.predict.shadow_values import shadow_of
 from pytest_gpubench.rank.predict.timeline import Owner, Timeline
@@ -19,6 +21,8 @@ _FLASH_WIDEST_HEAD = 256
 # torch gives cuBLAS this much for each thread that multiplies: the forward pass, and the backward.
 _CUBLAS_BYTES = 2 * (4096 * 2 + 16 * 8) << 10
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
 
 
@@ -107,6 +111,35 @@ def check(func: Any, args: Any) -> None:
             raise IndexError(f"ids from {lowest} to {highest}, for an embedding of {len(args[0])}")
 
 
+def in_cudnns_layout(fake: Callable[..., Any], func: Any, args: Any, result: Any) -> Any:
+    """The result, which cuDNN makes channels last if a convolution's input or weight is so."""
+    if func not in _CONVOLUTIONS or not args[0].is_cuda:
+        return result
+    operands = args[:2] if func is aten.convolution.default else args[1:3]
+    layout = _CHANNELS_LAST.get(args[0].ndim)
+    if layout is None or all(suggest_memory_format(each) != layout for each in operands):
+        return result
+
+    def laid_out(tensor: torch.Tensor) -> Any:
+        is_image = tensor.ndim == args[0].ndim
+        return fake(aten.empty_like.default, tensor, memory_format=layout) if is_image else tensor
+
+    return tree_map_only(torch.Tensor, laid_out, result)
+
+
+def transposed_bytes(func: Any, args: Any, result: Any) -> int:
+    """Tensor cores need channels last, so cuDNN transposes a convolution's three tensors."""
+    if func not in _CONVOLUTIONS:
+        return 0
+    is_forward = func is aten.convolution.default
+    output, inputs, weight = (result, *args[:2]) if is_forward else args[:3]
+    on_tensor_cores = inputs.dtype in _HALVES or torch.backends.cudnn.allow_tf32
+    depthwise, channels_last = weight.shape[1] == 1, output.stride(1) == 1
+    if inputs.is_cuda and on_tensor_cores and not (depthwise or channels_last):
+        return int(inputs.nbytes + weight.nbytes + output.nbytes)
+    return 0
+
+
 class Workspaces:
     """Memory that kernels take from torch's allocator beside their outputs."""
 
@@ -117,19 +150,8 @@ class Workspaces:
         if func.overloadpacket in _PRODUCTS and not self._has_multiplied and result.is_cuda:
             self._has_multiplied = True
             self._timeline.resize(Owner(on_device=True), _CUBLAS_BYTES)
-        elif func is aten.convolution.default:
-            self._convolution(args[0], args[1], result)
-        elif func is aten.convolution_backward.default:
-            self._convolution(args[1], args[2], args[0])
+        elif func in _CONVOLUTIONS:
+            self._timeline.borrow(transposed_bytes(func, args, result))
         elif func is _FLASH_BACKWARD:
             # It adds up the queries' gradient in fp32.
             self._timeline.borrow(4 * args[1].numel())
-
-    def _convolution(
-        self, inputs: torch.Tensor, weight: torch.Tensor, output: torch.Tensor
-    ) -> None:
-        """Tensor cores need channels last, so cuDNN transposes all three in its workspace."""
-        on_tensor_cores = inputs.dtype in _HALVES or torch.backends.cudnn.allow_tf32
-        depthwise, channels_last = weight.shape[1] == 1, output.stride(1) == 1
-        if inputs.is_cuda and on_tensor_cores and not (depthwise or channels_last):
-            self._timeline.borrow(inputs.nbytes + weight.nbytes + output.nbytes)

@@ -9,19 +9,18 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
-from torch.utils import flop_counter
 
-from pytest_gpubench.rank.measure.flops import formulas
+from pytest_gpubench.rank.predict import kernels
+from pytest_gpubench.rank.predict.flop_formulas import FORMULAS
+from pytest_gpubench.rank.predict.origins import Runner
 from pytest_gpubench.rank.predict.tally import Tally
+from pytest_gpubench.results.work import ON_HOST
 
 _TYPES = {
     torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
-}
-_FORMULAS = flop_counter.flop_registry | {
-    operator: flop_counter.shape_wrapper(formula) for operator, formula in formulas().items()
 }
 # These allocate, or change only what the host knows of a tensor.
 _FREE = {
@@ -103,15 +102,15 @@ def count_collective(tally: Tally, func: Any, args: Any) -> None:
         tally.add("waits", 1, "barrier")
 
 
-def count(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any, is_compiled: bool) -> None:
+def count(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any, runner: Runner) -> None:
     """Add an operator that has a tensor on the device, and is neither free nor a collective."""
     operator = _describe(func)
     name, outputs = operator.name, list(tensors_in([result]))
     if name in ("_to_copy", "copy_") and args[name == "copy_"].is_cuda != result.is_cuda:
         _count_transfer(tally, name, args, kwargs, result)
         return
-    if is_compiled and operator.kind == "elementwise":
-        tally.add("fused_operators", 1)
+    if runner != "eager" and operator.kind == "elementwise":
+        tally.add("fused_operators", runner == "compiler")
         return
     _count_waits(tally, name, args, kwargs)
     for place in operator.written:
@@ -130,21 +129,32 @@ def count(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any, is_compi
         first = written
     elif name in _PLACING:
         first, written = 0, min(written, others[-1] if others else 0)
-    tally.add("bytes_read", first + sum(others))
-    tally.add("bytes_written", written)
-    formula = _FORMULAS.get(func.overloadpacket)
-    if formula:
-        flop = formula(*args, **kwargs, out_val=result)
-        # A fused kernel skips the half of the scores that a causal mask hides.
-        is_causal = operator.causal and _argument(operator.causal, args, kwargs)
-        tally.flop[_arithmetic(name, args)] += flop / 2 if is_causal else flop
+    transposed = kernels.transposed_bytes(func, args, result)
+    tally.add("bytes_read", first + sum(others) + transposed)
+    tally.add("bytes_written", written + transposed)
+    if func.overloadpacket in FORMULAS:
+        tally.flop[_arithmetic(name, args)] += _flop(func, args, kwargs, result)
+    if runner == "cudnn":
+        return
     is_cast = name == "_to_copy" and args[0].dtype != result.dtype
     tally.operators["cast" if is_cast else name] += 1
     tally.add("launches", 1)
-    tally.add("compiled_launches", is_compiled)
+    tally.add("compiled_launches", runner == "compiler")
     tally.add("casts", is_cast)
     if name in ("clone", "_to_copy") and not is_cast:
         tally.add("cloned_bytes", first + written)
+
+
+def count_on_host(tally: Tally, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Add the FLOP of an operator of `FORMULAS` that has no tensor on the device."""
+    tally.flop[ON_HOST] += _flop(func, args, kwargs, result)
+
+
+def _flop(func: Any, args: Any, kwargs: Any, result: Any) -> float:
+    flop: float = FORMULAS[func.overloadpacket](*args, **kwargs, out_val=result)
+    # A fused kernel skips the half of the scores that a causal mask hides.
+    causal = _describe(func).causal
+    return flop / 2 if causal and _argument(causal, args, kwargs) else flop
 
 
 def _argument(place: _Place, args: Any, kwargs: Any) -> Any:

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Iterable
 from traceback import FrameSummary
 from types import FrameType
+from typing import Literal
 
 import torch
 
 from pytest_gpubench.rank.measure.user_lines import NOWHERE, UserLines, is_users
 from pytest_gpubench.results.record import SourceLine
 
+Runner = Literal["eager", "compiler", "cudnn"]
+"""What would run an operator. The last two fuse, and cuDNN runs a recurrent layer in one call."""
 _STARTS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -19,21 +22,24 @@ class Origins:
     def __init__(self, lines: UserLines) -> None:
         self.in_graph: SourceLine | None = None
         """The line of the compiled graph's node that is running, which has no frame of its own."""
+        self.in_recurrent_layer = False
         self._lines = lines
-        self._forward: dict[int, tuple[SourceLine, bool]] = {}
-        """By the sequence number of an autograd node: its line, and whether that was compiled."""
+        self._forward: dict[int, tuple[SourceLine, Runner]] = {}
+        """By the sequence number of an autograd node: its line, and what ran that line."""
 
-    def of_operator(self) -> tuple[SourceLine, bool]:
-        """The running operator's line, and whether the operator is in compiled code."""
+    def of_operator(self) -> tuple[SourceLine, Runner]:
         node = torch._C._current_autograd_node()
-        if self.in_graph:
-            origin = self.in_graph, True
+        origin: tuple[SourceLine, Runner]
+        if self.in_recurrent_layer:
+            origin = self.in_graph or self.current(), "cudnn"
+        elif self.in_graph:
+            origin = self.in_graph, "compiler"
         elif node is None:
-            origin = self.current(), False
+            origin = self.current(), "eager"
         else:
             # A hook, a custom backward or a recomputed block has frames of its own.
-            line, compiled = self._forward.get(node._sequence_nr(), (None, False))
-            origin = self._innermost(in_backward=True) or line or self.current(), compiled
+            line, runner = self._forward.get(node._sequence_nr(), (None, "eager"))
+            origin = self._innermost(in_backward=True) or line or self.current(), runner
         # Autograd makes an operator's node before the operator runs.
         self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin

@@ -9,8 +9,9 @@ import torch
 
 from pytest_gpubench.rank.measure.user_lines import NOWHERE
 from pytest_gpubench.rank.predict import operators
+from pytest_gpubench.rank.predict.flop_formulas import FORMULAS
 from pytest_gpubench.rank.predict.kept import Kept
-from pytest_gpubench.rank.predict.origins import Origins
+from pytest_gpubench.rank.predict.origins import Origins, Runner
 from pytest_gpubench.rank.predict.tally import Tally, counts_of, line_work, summed
 from pytest_gpubench.rank.predict.timeline import Timeline
 from pytest_gpubench.results.record import SourceLine, Work
@@ -32,7 +33,7 @@ class StepCounter:
         self._items: list[float | None] = []
         self._starts: list[int] = []
         """Where in the timeline each step began."""
-        self._is_compiled = False
+        self._runner: Runner = "eager"
 
     @property
     def done(self) -> int:
@@ -51,7 +52,7 @@ class StepCounter:
 
     def before(self, func: Any, tensors: list[torch.Tensor]) -> None:
         """Find the operator's line, which also owns the memory that the operator allocates."""
-        self._timeline.line, self._is_compiled = self.origins.of_operator()
+        self._timeline.line, self._runner = self.origins.of_operator()
         if not operators.is_free(func):
             self.kept.see(tensors)
 
@@ -59,14 +60,20 @@ class StepCounter:
         if operators.is_free(func) or operators.is_collective(func):
             return
         tally = self._current[self._timeline.line]
-        operators.count(tally, func, args, kwargs, result, self._is_compiled)
+        operators.count(tally, func, args, kwargs, result, self._runner)
+
+    def on_host(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Count the products of a layer that was left on the host, which would pass for a gain."""
+        if func.overloadpacket in FORMULAS:
+            tally = self._current[self.origins.of_operator()[0]]
+            operators.count_on_host(tally, func, args, kwargs, result)
 
     def collective(self, func: Any, args: Any) -> None:
         # Only a dry run has a process group for one rank.
         if self._world_size > 1:
             operators.count_collective(self._current[self.origins.of_operator()[0]], func, args)
 
-    def add(self, name: str, amount: float, reason: str) -> None:
+    def add(self, name: str, amount: float, reason: str | None = None) -> None:
         """Count something that is no operator, for the line that is running."""
         self._current[self.origins.in_graph or self.origins.current()].add(name, amount, reason)
 
@@ -91,6 +98,6 @@ class StepCounter:
             lines=tuple(
                 line_work(line, tally, len(steps), self.of_run[line])
                 for line, tally in by_line.items()
-                if tally.counts or self.of_run[line].counts
+                if tally.counts or tally.flop or self.of_run[line].counts
             ),
         )

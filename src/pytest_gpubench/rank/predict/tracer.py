@@ -73,16 +73,21 @@ class Tracer(TorchDispatchMode):
             self._counter.collective(func, args)
         if _is_real(tensors, args, kwargs):
             kwargs.pop("pin_memory", None)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._counter.on_host(func, args, kwargs, result)
+            return result
         if torch.is_inference_mode_enabled() and kernels.is_composite(func):
             with self:
                 return kernels.decompose(func, args, kwargs)
         kernels.check(func, args)
         self._counter.before(func, tensors)
         result = self._on_fakes(func, tensors, args, kwargs)
+        result = kernels.in_cudnns_layout(self._repeats.run, func, args, result)
         outputs = list(tensors_in((result,)))
         if any(tensor.is_cuda for tensor in (*tensors, *outputs)):
             self._counter.after(func, args, kwargs, result)
+        else:
+            self._counter.on_host(func, args, kwargs, result)
         for tensor in outputs:
             if isinstance(tensor, FakeTensor):
                 self._storages.see(tensor)
