@@ -39,6 +39,16 @@ def test_inference(gpubench):
             nn.functional.scaled_dot_product_attention(x, x, x)  # whole
             nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)  # causal
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_modes(gpubench, mode):
+    layers = (nn.Linear(64, 64), nn.RMSNorm(64), nn.LayerNorm(64), nn.SiLU(), nn.Softmax(-1),
+              nn.TransformerEncoderLayer(64, 2, batch_first=True), nn.Conv1d(32, 32, 3),
+              nn.GroupNorm(4, 32), nn.BatchNorm1d(32), nn.Upsample(scale_factor=2), nn.MaxPool1d(2))
+    model, x = gpubench.prepare(nn.Sequential(*layers)).eval(), ones(8, 32, 64)
+    model.requires_grad_(False)
+    with getattr(torch, mode)():
+        gpubench(model, x)
+
 def test_heavy(gpubench):
     encoder = gpubench.prepare(nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)).eval()
     bilinear, on_host, x = gpubench.prepare(nn.Bilinear(64, 64, 8)), nn.Linear(64, 64), ones(64, 64)
@@ -184,6 +194,12 @@ def test_views_work_in_inference_mode_and_causal_attention_counts_half(result):
     (whole,), (causal,), flop = marked("whole"), marked("causal"), 4 * 16 * 1024 * 1024 * 64
     expected = {whole: {"bf16": flop}, causal: {"bf16": flop / 2}}
     assert by_line(result, "inference", "flop") == expected
+
+
+def test_inference_mode_counts_as_no_grad_does(result):
+    modes = (f"modes[fp32-bs1-1gpu-{mode}" for mode in ("no_grad", "inference_mode"))
+    first, second = (result.case(name)["work"]["lines"] for name in modes)
+    assert first == second
 
 
 def test_heavy_operators_and_products_on_the_host_have_their_flop(result):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,7 +86,8 @@ OWN_CHOICES: dict[str, Callable[..., Any]] = {
 
 def is_composite(func: Any) -> bool:
     """Whether autograd takes the operation apart, as it does except under inference_mode."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CUDA)
 
 
 def decompose(func: Any, args: Any, kwargs: Any) -> Any:
