@@ -127,6 +127,11 @@ def test_keeps(gpubench, how):
             kept.append(y.detach())  # detached
         else:
             kept = [kept[-1], y]
+"""
+# In a file of its own, since the decorator costs each rank that imports it a second.
+COMPILED = """
+import torch
+from test_bench import ones
 
 @torch.compile
 def broken(x, weight):
@@ -146,7 +151,8 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def result(new_project):
-    return new_project().bench(BENCHES).run("--gpubench-dry-run", "--gpus=2")
+    project = new_project().bench(BENCHES).bench(COMPILED, "test_compiled.py")
+    return project.run("--gpubench-dry-run", "--gpus=2")
 
 
 def total(result, name):
@@ -155,7 +161,7 @@ def total(result, name):
 
 def marked(comment):
     """The numbers of the lines that end in this comment. `bench` adds a line above them."""
-    lines = enumerate(BENCHES.splitlines(), 2)
+    lines = (*enumerate(BENCHES.splitlines(), 2), *enumerate(COMPILED.splitlines(), 2))
     return [number for number, line in lines if line.endswith(f"# {comment}")]
 
 
