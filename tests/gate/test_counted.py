@@ -41,6 +41,8 @@ BENCHES = """
     def test_autocast(gpubench): train(gpubench, autocast=NEW)
     def test_lost(gpubench): train(gpubench, NEW and "branch")
     def test_never(gpubench): train(gpubench, "branch")
+    @pytest.mark.gpubench(requires=["jax"])
+    def test_jax(gpubench): gpubench(int)
     NEW = {}
 """
 VERDICTS = {
@@ -50,6 +52,7 @@ VERDICTS = {
     "autocast": "improved",
     "lost": "missing",
     "never": "uncounted",
+    "jax": "uncounted",
 }
 WAITS = "net.py:9 now waits for the device in every step (.item())"
 DRY = "--gpubench-dry-run"

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_gpubench.analysis.verdict import Rules
+from pytest_gpubench.base import requirements
 from pytest_gpubench.base.errors import UserError
 from pytest_gpubench.base.secrets import redact
 from pytest_gpubench.cases.target import Target
@@ -73,6 +74,8 @@ class Side:
         return next((redact(error) for name, error in errors if node_id.startswith(name)), None)
 
     def can_run(self, target: Target) -> bool:
+        if requirements.include_jax(target.requires) and not self._plan.mode.uses_devices:
+            return False
         return not (self._plan.lack_of_hardware(target.spec) or self._plan.sizing(target).lacks)
 
     def _review(self, conclusion: Conclusion) -> None:
