@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from scripts.options_table import page_with_table
-from tests.gate.projects import PACE, QUICK, commit
+from tests.gate.projects import EXACT_PACE, QUICK, commit
 from tests.milabench.logs import events_of, text_of
 from tests.project import ROOT
 
@@ -131,7 +131,7 @@ def without_reports(line):
 @pytest.fixture(scope="module")
 def stand_in(new_project):
     """A project with a suite of one quick case, and the files that the pages name."""
-    project = new_project().write("benches/__init__.py", "").write("benches/pace.py", PACE)
+    project = new_project().write("benches/__init__.py", "").write("benches/pace.py", EXACT_PACE)
     project.write("benches/test_transformers.py", STAND_IN).write("pytest.ini", "[pytest]")
     project.write("weights.toml", blocks("toml")[0]).write(".gitignore", "*.json\n__pycache__")
     project.write("results/runs/bert-fp16.D0.data", text_of(events_of()))

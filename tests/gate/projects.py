@@ -12,6 +12,18 @@ PACE = """
             time.sleep(0.002)
             gpubench.count(rate * (time.perf_counter() - start))
 """
+# This also counts the time between steps, so its rate is exact. Its sides cannot take turns.
+EXACT_PACE = """
+    import time
+
+    def run(gpubench, rate):
+        last = time.perf_counter()
+        for _ in gpubench.steps():
+            time.sleep(0.002)
+            now = time.perf_counter()
+            gpubench.count(rate * (now - last))
+            last = now
+"""
 QUICK = ("--gpubench-tolerance=50", "--gpubench-memory-tolerance=500", "--gpubench-steps=20")
 
 

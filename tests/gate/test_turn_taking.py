@@ -142,7 +142,13 @@ def test_a_case_that_turns_disturb_is_judged_one_side_after_the_other(gated, nam
 
 
 def test_an_interrupt_leaves_no_stopped_process(folder):
-    process = folder.start(*OPTIONS, "-kidle", "--gpubench-steps=100")
+    # A shell ignores SIGINT in what it starts in the background.
+    process = folder.start(
+        *OPTIONS,
+        "-kidle",
+        "--gpubench-steps=100",
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     wait_until(lambda: any(p.info["status"] == psutil.STATUS_STOPPED for p in folder.processes()))
     process.send_signal(signal.SIGINT)
     assert folder.finish(process).code == pytest.ExitCode.INTERRUPTED

@@ -80,7 +80,7 @@ class Work(Struct, frozen=True, kw_only=True):
     steps: int
     """How many steps were counted."""
     items: float | None
-    """For each step. None if their number is on the device."""
+    """For each step. None unless their number is whole, and known without a device."""
     total: Counts
     lines: tuple[LineWork, ...]
 

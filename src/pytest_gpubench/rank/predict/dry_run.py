@@ -152,8 +152,9 @@ class DryLoop(Loop):
 
     def count(self, items: Any) -> None:
         known = shadow_of(items) if isinstance(items, torch.Tensor) else items
-        is_made_up = isinstance(known, float) and self._tracer.invented_values
-        if known is None or is_made_up or isinstance(known, UnknownCount):
+        # A float may have been made up. A fraction may come from a clock, and differ next time.
+        is_unsure = isinstance(known, float) and (self._tracer.invented_values or known % 1)
+        if known is None or is_unsure or isinstance(known, UnknownCount):
             self._knows_items = False
         else:
             self.items.count(int(known.sum() if isinstance(known, torch.Tensor) else known))

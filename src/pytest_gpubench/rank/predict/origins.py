@@ -15,6 +15,7 @@ from pytest_gpubench.results.record import SourceLine
 
 Runner = Literal["eager", "compiler", "cudnn"]
 """What would run an operator. The last two fuse, and cuDNN runs a recurrent layer in one call."""
+_EAGER: Runner = "eager"
 _STARTS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -35,11 +36,11 @@ class Origins:
         elif self.in_graph:
             origin = self.in_graph, "compiler"
         elif node is None:
-            origin = self.current(), "eager"
+            origin = self.current(), _EAGER
         else:
             # A hook, a custom backward or a recomputed block has frames of its own.
-            line, runner = self._forward.get(node._sequence_nr(), (None, "eager"))
-            origin = self._innermost(in_backward=True) or line or self.current(), runner
+            line, runner = self._forward.get(node._sequence_nr()) or (self.current(), _EAGER)
+            origin = self._innermost(in_backward=True) or line, runner
         # Autograd makes an operator's node before the operator runs.
         self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
