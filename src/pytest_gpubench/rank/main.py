@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import random
 import socket
 import sys
 from contextlib import ExitStack, suppress
@@ -31,6 +30,7 @@ from pytest_gpubench.protocol.messages import (
     ToRank,
 )
 from pytest_gpubench.rank import exit_handlers, session, survey, watch
+from pytest_gpubench.rank.measure.seeds import seed_all
 from pytest_gpubench.rank.redirect import Redirect
 
 
@@ -128,11 +128,7 @@ def _start(assignment: Assignment) -> backend.Runtime:
 
         runtime = JaxRuntime(runtime, assignment)
     # A fork inherits the fork server's random state.
-    random.seed(assignment.rank)
-    torch.manual_seed(assignment.rank)
-    numpy = sys.modules.get("numpy")
-    if numpy:
-        numpy.random.seed(assignment.rank)
+    seed_all(assignment.rank)
     session.loop_class(assignment).join_job(runtime, assignment)
     return runtime
 

@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import psutil
 import torch
 from msgspec.structs import replace
 
@@ -30,7 +29,7 @@ from pytest_gpubench.rank.measure.cpu_calibration import calibration_s
 from pytest_gpubench.rank.measure.errors import Abandoned, Enough, Unmeasured
 from pytest_gpubench.rank.measure.items import Items
 from pytest_gpubench.rank.measure.lazy import UnawaitedCoroutines
-from pytest_gpubench.rank.measure.memory import RankMemory
+from pytest_gpubench.rank.measure.memory import RankMemory, workers_bytes
 from pytest_gpubench.rank.measure.readout import NoteKind, Pending, Readout, check_loss
 from pytest_gpubench.rank.measure.scalars import scalar
 from pytest_gpubench.rank.measure.streams import Streams
@@ -182,10 +181,11 @@ class Loop:
         if self._assignment.purpose == "trial":
             self._state = "running"
             yield from self._until_updated(done)
-        elif order.measured:
+            raise Enough
+        if order.measured:
             yield from self._check_streams(order.measured, order.stride)
         if self._assignment.purpose == "measure" and self._assignment.first_core is not None:
-            self.summary.workers_bytes = _workers_bytes()
+            self.summary.workers_bytes = workers_bytes()
         if runtime.device.type == "cpu":
             self.summary.set_replica(yardstick_s=calibration_s() or None)
         self._tf32.check()
@@ -209,7 +209,6 @@ class Loop:
             done += 1
         if self._updates.are_due():
             self.notes.append(f"an optimizer had not stepped twice after {done} steps")
-        raise Enough
 
     def _check_streams(self, measured: Measured, stride: int) -> Iterator[int]:
         untimed = yield from self._streams.find_untimed(
@@ -405,12 +404,3 @@ class Loop:
             progress.update_cycle = self._cycles.cycle
             progress.awaits_update = self._cycles.awaits_update
             self._channel.send(progress)
-
-
-def _workers_bytes() -> int:
-    """The memory of this process's descendants. Each counts its part of the pages it shares."""
-    total = 0
-    for worker in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            total += worker.memory_full_info().pss
-    return total

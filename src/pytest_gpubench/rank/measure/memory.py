@@ -126,3 +126,12 @@ class RankMemory:
         """Resident bytes, and those that RLIMIT_DATA counts, which leave out a mapped file."""
         pages = os.pread(self._statm, 128, 0).split()
         return int(pages[1]) * _PAGE, int(pages[5]) * _PAGE
+
+
+def workers_bytes() -> int:
+    """The memory of this process's descendants. Each counts its part of the pages it shares."""
+    total = 0
+    for worker in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += worker.memory_full_info().pss
+    return total

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-import random
 import re
-import sys
 import traceback
 import warnings
 from collections.abc import Generator, Iterator
@@ -21,6 +19,7 @@ from pytest_gpubench.devices.backend import Runtime
 from pytest_gpubench.protocol.messages import Assignment
 from pytest_gpubench.rank.measure.errors import Enough
 from pytest_gpubench.rank.measure.loop import Loop
+from pytest_gpubench.rank.measure.seeds import seed_all
 from pytest_gpubench.rank.predict import absent_gpu, card, kernels, reading
 from pytest_gpubench.rank.predict.compiler import Compiler
 from pytest_gpubench.rank.predict.origins import Origins
@@ -36,7 +35,7 @@ from pytest_gpubench.results.record import NOT_PREDICTABLE
 # The optimizer's state is made at the end of the first.
 _STEPS = 2
 _MOST_STEPS_FOR_SHAPES = 16
-_MOST_STEPS_FOR_UPDATES = _MOST_COUNTED_STEPS = 32
+_MOST_COUNTED_STEPS = 32
 _CYCLES_FOR_GROWTH = 2
 _BY_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _NO_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
@@ -88,10 +87,12 @@ class DryLoop(Loop):
         self._tf32.restore()
         self._state, self._tunes_cudnn = "running", torch.backends.cudnn.benchmark
         self.items.discard()
-        _seed()
+        # The same random batches and choices, whatever the set-up has drawn.
+        seed_all(0)
         try:
             yield from self._until_shapes_repeat()
-            yield from self._until_updates_repeat()
+            for _ in self._until_updated(self._counter.done):
+                yield from self._step()
             counted = yield from self._until_enough_counted()
             yield from self._until_steady(self._update_steps.cycle)
             self.summary.set_case(work=self._counter.work(counted))
@@ -120,15 +121,6 @@ class DryLoop(Loop):
             f"its inputs still had new shapes after {_MOST_STEPS_FOR_SHAPES} steps, "
             "so a longer run may need more memory"
         )
-
-    def _until_updates_repeat(self) -> Iterator[int]:
-        """Step until each optimizer has updated twice. Memory peaks only after an update."""
-        while self._updates.are_due():
-            if self._counter.done >= _MOST_STEPS_FOR_UPDATES:
-                done = self._counter.done
-                self.notes.append(f"an optimizer had not stepped twice after {done} steps")
-                return
-            yield from self._step()
 
     def _until_enough_counted(self) -> Generator[int, None, range]:
         """Step on for --gpubench-steps. Returns the steps to count."""
@@ -190,15 +182,6 @@ class DryLoop(Loop):
         if reason:
             line = self._counter.origins.of_stack(traceback.extract_tb(error.__traceback__))
             pytest.skip(f"{NOT_PREDICTABLE}: {reason}{f', at {line}' if line else ''}")
-
-
-def _seed() -> None:
-    """Give the steps the same random batches and choices, whatever the set-up has drawn."""
-    random.seed(0)
-    torch.default_generator.manual_seed(0)
-    numpy = sys.modules.get("numpy")
-    if numpy:
-        numpy.random.seed(0)
 
 
 def _obstacle(error: BaseException) -> str | None:

@@ -91,9 +91,10 @@ class StepCounter:
             for line in sorted(lines, key=lambda line: (line is NOWHERE, line.file, line.line))
         }
         items = [self._items[step] for step in steps]
+        known = [count for count in items if count is not None]
         return Work(
             steps=len(steps),
-            items=None if None in items else sum(filter(None, items)) / len(steps),
+            items=None if None in items else sum(known) / len(steps),
             total=counts_of(summed(by_line.values()), len(steps), summed(self.of_run.values())),
             lines=tuple(
                 line_work(line, tally, len(steps), self.of_run[line])
